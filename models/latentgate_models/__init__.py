@@ -1,0 +1,1 @@
+"""Engines for text and image models, behind the interface in `contract`."""

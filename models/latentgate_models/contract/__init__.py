@@ -1,0 +1,98 @@
+"""What crosses between the gateway and an engine: jobs, events and the engine protocol.
+
+These values are stored in Redis as JSON, so they are a file format. A new field needs a default;
+renaming or removing one needs a new format version and a migration.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol, TypeVar
+
+from latentgate_models.contract.image import ImageRequest, Picture, Preview, Progress
+from latentgate_models.contract.text import Delta, Echo, TextRequest, Tokenized, TokenizeRequest
+from latentgate_models.contract.value import Value
+
+Request = TextRequest | TokenizeRequest | ImageRequest
+
+
+class Job(Value):
+    """One request to one model. Its output depends on `model`, `request` and `seed` alone."""
+
+    id: str
+    model: str
+    request: Request
+    seed: int  # 0 <= seed < 2**63
+    tenant: str = ""  # tenants share no cached state
+
+
+class Started(Value, tag="started"):
+    """A job's first event: an engine has found the request valid. The worker writes it."""
+
+
+class Done(Value, tag="done"):
+    """The last event of a job that succeeded."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+
+
+class Failed(Value, tag="failed"):
+    """The last event of a job that did not succeed."""
+
+    status: int  # HTTP's
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+
+Event = Started | Echo | Delta | Tokenized | Progress | Preview | Picture | Done | Failed
+
+
+class RequestError(Exception):
+    """A request that cannot be served. The message names the cause and the remedy."""
+
+    def __init__(
+        self, message: str, param: str | None = None, code: str | None = None, status: int = 400
+    ) -> None:
+        super().__init__(message)
+        self.failure = Failed(status, message, param, code)
+
+
+class LoadError(Exception):
+    """A checkpoint that cannot be served. The message is one line for the operator."""
+
+
+class Card(Value):
+    """What an engine tells gateways about itself."""
+
+    kind: Literal["text", "image"]
+    capacity: int  # jobs that it runs at once
+    context_length: int | None = None
+    adapters: tuple[str, ...] = ()  # further names that `Job.model` may hold
+
+
+Prepared = TypeVar("Prepared")
+
+
+class Engine(Protocol[Prepared]):
+    """Runs many jobs at once, a step at a time. Jobs join and leave between any two steps."""
+
+    card: Card
+
+    def prepare(self, job: Job, log: Sequence[Event]) -> Prepared:
+        """Check a job and do its slow set-up, or raise `RequestError`.
+
+        This alone runs on another thread, while `step` goes on. `log` holds the events that earlier
+        attempts wrote: the job continues after them and repeats none.
+        """
+
+    def add(self, prepared: Prepared) -> None: ...
+
+    def cancel(self, job_id: str) -> None:
+        """Forget a job, if it is here. Safe after a `step` that raised."""
+
+    def step(self) -> list[tuple[str, Event]]:
+        """Advance the batch and return (job id, event) pairs. `Done` or `Failed` ends a job."""
+
+    def room(self) -> int:
+        """How many more jobs it can start now."""

@@ -1,0 +1,51 @@
+"""Requests and events of image models."""
+
+from typing import Literal
+
+from latentgate_models.contract.value import Value
+
+Format = Literal["png", "jpeg", "webp"]
+
+
+class ImageRequest(Value, tag="image"):
+    """`None` leaves a setting to the checkpoint. Image i is drawn with the job's seed + i."""
+
+    prompt: str
+    negative_prompt: str | None = None
+    n: int = 1
+    size: tuple[int, int] | None = None  # width, height
+    num_inference_steps: int | None = None
+    guidance_scale: float | None = None
+    clip_guidance_scale: float = 0.0
+    sampler: str | None = None
+    flow_shift: float | None = None
+    truncate_prompt: bool = False
+    image: bytes | None = None  # the file to edit, as uploaded
+    mask: bytes | None = None  # its transparent pixels are repainted
+    strength: float | None = None
+    output_format: Format = "png"
+    output_compression: int = 100  # quality of JPEG and WebP
+    embed_settings: bool = True  # a PNG carries what reproduces it
+    progress: bool = False  # report each step
+    partial_images: int = 0  # previews of each image
+
+
+class Progress(Value, tag="progress"):
+    index: int
+    step: int  # steps finished
+    steps: int
+
+
+class Preview(Value, tag="preview"):
+    index: int
+    number: int  # from 0, for each image
+    size: tuple[int, int]
+    data: bytes
+
+
+class Picture(Value, tag="picture"):
+    index: int
+    seed: int
+    size: tuple[int, int]
+    data: bytes
+    truncated: str | None = None  # the end of the prompt, where the model did not read it

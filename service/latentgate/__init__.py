@@ -1,0 +1,1 @@
+"""The service around the engines: gateway, broker, worker and command line."""
