@@ -15,13 +15,14 @@ Request = TextRequest | TokenizeRequest | ImageRequest
 
 
 class Job(Value):
-    """One request to one model. Its output depends on `model`, `request` and `seed` alone."""
+    """One request to one model. Its output depends on these fields alone, not on its batch."""
 
     id: str
     model: str
     request: Request
     seed: int  # 0 <= seed < 2**63
     tenant: str = ""  # tenants share no cached state
+    created: int = 0  # Unix time; "now" for a chat template that prints the date
 
 
 class Started(Value, tag="started"):

@@ -3,5 +3,5 @@
 import msgspec
 
 
-class Value(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Immutable, and stored without the fields that hold their default: never change a default."""
+class Value(msgspec.Struct, omit_defaults=True):
+    """Stored without the fields that hold their default, so never change a default."""

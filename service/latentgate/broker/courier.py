@@ -1,0 +1,156 @@
+"""A worker's side of the broker: it claims jobs, keeps their leases and writes their events.
+
+Writing and heartbeats have their own thread, so a long step never costs a lease.
+"""
+
+import logging
+import math
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from time import monotonic, sleep
+
+from latentgate.broker import wire
+from latentgate.broker.health import HEARTBEAT, LEASE, Health
+from latentgate.broker.transport import Entries, Hold, Transport, UnavailableError, arrivals
+from latentgate_models.contract import Card, Done, Event, Failed, Job
+from latentgate_models.contract.text import Delta
+
+logger = logging.getLogger(__name__)
+
+# Each write wakes Redis, a gateway and a client, which may share the kernels' cores. So tokens
+# between a job's first and last travel together, at about a screen's refresh rate.
+GATHER = 0.02
+
+
+@dataclass(eq=False)
+class Lease:
+    """A job that this worker holds."""
+
+    job: Job
+    hold: Hold
+    crashes: int  # workers that died on it since its log last grew
+    log: list[Event]  # what earlier holders wrote
+    written: int
+    unwritten: list[Event] = field(default_factory=list)
+    # Set once it may write no more: it ended, was cancelled, or went to another worker.
+    closed: bool = False
+
+
+class Courier:
+    def __init__(self, transport: Transport, model: str, card: Card) -> None:
+        self.name = f"{socket.gethostname()}-{os.getpid()}"
+        self.health = Health()
+        self._transport, self._model, self._card = transport, model, card
+        self._leases: dict[str, Lease] = {}  # by token
+        self._urgent = threading.Event()
+        self._claiming = threading.Lock()
+        self._stopped = False
+        self._cursor = "0"
+        self._share = 1.0  # this worker's part of the model's whole capacity
+
+    def run(self) -> None:
+        beat_at = 0.0
+        while not self._stopped:
+            self._urgent.clear()
+            with self.health.probe():
+                self._write()
+                if monotonic() >= beat_at or not self.health.up:
+                    self._beat()
+                    beat_at = monotonic() + HEARTBEAT
+            self._urgent.wait(GATHER if self._leases and self.health.up else HEARTBEAT / 4)
+
+    def claim(self) -> Lease:
+        """Block until there is a job for this worker."""
+        passed_over = False
+        while True:
+            try:
+                if (passed_over or self._under_share()) and (lease := self._claim()):
+                    return lease
+                self._cursor, arrived = self._transport.wait(
+                    arrivals(self._model), self._cursor, HEARTBEAT / 4
+                )
+                passed_over = not arrived  # whoever should have taken what waits has not
+            except UnavailableError:
+                sleep(HEARTBEAT / 4)
+
+    def publish(self, lease: Lease, event: Event) -> None:
+        lease.unwritten.append(event)
+        if not isinstance(event, Delta) or lease.written < 2:  # `Started`, then the first token
+            self._urgent.set()
+
+    def release(self, leases: Iterable[Lease], blame: bool) -> None:
+        """Hand jobs back. Their unwritten events are dropped, and the next holder redoes them."""
+        holds = [lease.hold for lease in leases]
+        self._close(hold.token for hold in holds)
+        with self.health.probe():  # failing that, the leases run out
+            self._transport.release(holds, blame)
+
+    def stop(self) -> None:
+        with self._claiming:
+            self._stopped = True
+        self.release(list(self._leases.values()), blame=False)
+        with self.health.probe():
+            self._announce(ttl=0)
+
+    def _under_share(self) -> bool:
+        """Taking only up to its share of all open jobs spreads them by capacity."""
+        if self._share >= 1:
+            return True
+        waiting, held = self._transport.backlog(self._model)
+        return len(self._leases) < math.ceil((waiting + held) * self._share)
+
+    def _claim(self) -> Lease | None:
+        token = secrets.token_hex(8)
+        with self._claiming:
+            claim = None if self._stopped else self._transport.claim(self._model, token, LEASE)
+            if not claim:
+                return None
+            job, log = wire.decode_job(claim.job), list(map(wire.decode_event, claim.log))
+            lease = Lease(job, Hold(job.id, token), claim.crashes, log, written=len(log))
+            self._leases[token] = lease
+            return lease
+
+    def _write(self) -> None:
+        fresh = [
+            (each, each.unwritten[:]) for each in list(self._leases.values()) if each.unwritten
+        ]
+        if not fresh:
+            return
+        batch = [
+            Entries(
+                lease.hold,
+                lease.written,
+                list(map(wire.encode, events)),
+                last=isinstance(events[-1], Done | Failed),
+            )
+            for lease, events in fresh
+        ]
+        self._close(self._transport.append(batch))
+        self._close(entries.hold.token for entries in batch if entries.last)
+        for lease, events in fresh:
+            del lease.unwritten[: len(events)]
+            lease.written += len(events)
+            lease.crashes = 0
+
+    def _beat(self) -> None:
+        holds = [lease.hold for lease in list(self._leases.values())]
+        self._close(self._transport.renew(holds, LEASE))
+        self._announce(LEASE)
+        peers = map(wire.decode_presence, self._transport.workers())
+        capacity = sum(peer.card.capacity for peer in peers if peer.model == self._model)
+        self._share = self._card.capacity / max(capacity, 1)
+        if self.health.settled and (count := self._transport.reap(self._model)):
+            logger.warning("requeued %d jobs of a worker that fell silent", count)
+
+    def _announce(self, ttl: float) -> None:
+        presence = wire.Presence(self.name, self._model, self._card, len(self._leases))
+        self._transport.announce(self.name, wire.encode(presence), ttl)
+
+    def _close(self, tokens: Iterable[str]) -> None:
+        for token in tokens:
+            if lease := self._leases.pop(token, None):
+                lease.closed = True

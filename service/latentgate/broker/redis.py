@@ -1,0 +1,98 @@
+"""The transport on Redis: each operation is one call of redis.lua."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from latentgate.broker.transport import Claim, Entries, Hold, Ticket, UnavailableError
+
+PREFIX = "latentgate:v1:"  # the format version of every key, and of what it holds
+TIMEOUT = 3.0  # longer than any `wait`
+
+
+@contextmanager
+def _answered() -> Iterator[None]:
+    try:
+        yield
+    except redis.RedisError as error:
+        raise UnavailableError(f"Redis did not answer: {error}") from None
+
+
+class RedisTransport:
+    def __init__(self, url: str) -> None:
+        self._redis = redis.Redis.from_url(
+            url,
+            decode_responses=True,
+            socket_timeout=TIMEOUT,
+            socket_connect_timeout=TIMEOUT,
+            retry=Retry(NoBackoff(), 0),  # callers know which operations may be repeated
+        )
+        self._script = self._redis.register_script(
+            files("latentgate.broker").joinpath("redis.lua").read_text()
+        )
+
+    def _run(self, operation: str, *arguments: object) -> Any:
+        with _answered():
+            return self._script(args=[PREFIX, operation, msgspec.msgpack.encode(arguments)])
+
+    def submit(self, ticket: Ticket, limit: int) -> bool:
+        return bool(self._run("submit", ticket, limit))
+
+    def find(self, job_id: str) -> tuple[str, str] | None:
+        found = self._run("find", job_id)
+        return (found[0], found[1]) if found else None
+
+    def read(self, cursors: Sequence[tuple[str, int]], limit: int) -> list[list[str] | None]:
+        return self._run("read", cursors, limit)
+
+    def touch(self, job_ids: Sequence[str]) -> None:
+        self._run("touch", job_ids)
+
+    def overdue(self) -> list[str]:
+        return self._run("overdue")
+
+    def end(self, job_id: str, event: str) -> bool:
+        return bool(self._run("end", job_id, event))
+
+    def erase(self, job_id: str) -> None:
+        self._run("erase", job_id)
+
+    def backlog(self, queue: str) -> tuple[int, int]:
+        waiting, held = self._run("backlog", queue)
+        return waiting, held
+
+    def claim(self, queue: str, token: str, lease: float) -> Claim | None:
+        found = self._run("claim", queue, token, lease)
+        return Claim(*found) if found else None
+
+    def append(self, batch: Sequence[Entries]) -> list[str]:
+        return self._run("append", batch)
+
+    def renew(self, holds: Sequence[Hold], lease: float) -> list[str]:
+        return self._run("renew", holds, lease)
+
+    def release(self, holds: Sequence[Hold], blame: bool) -> None:
+        self._run("release", holds, blame)
+
+    def reap(self, queue: str) -> int:
+        return self._run("reap", queue)
+
+    def wait(self, topic: str, cursor: str, timeout: float) -> tuple[str, list[str]]:
+        with _answered():
+            found: Any = self._redis.xread({PREFIX + topic: cursor}, block=round(timeout * 1000))
+        if not found:
+            return cursor, []
+        [(_, posts)] = found
+        return posts[-1][0], [job_id for _, post in posts for job_id in post["ids"].split()]
+
+    def announce(self, worker: str, presence: str, ttl: float) -> None:
+        self._run("announce", worker, presence, ttl)
+
+    def workers(self) -> list[str]:
+        return self._run("workers")

@@ -1,0 +1,101 @@
+"""The operations that Redis and the local transport both provide. Each is atomic."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+CHANGES = "changes"  # the topic that names each job whose log has grown
+
+
+def arrivals(queue: str) -> str:
+    """The topic that names each job that joins `queue`."""
+    return f"arrivals:{queue}"
+
+
+class UnavailableError(Exception):
+    """The transport did not answer. The operation may or may not have happened."""
+
+
+class Ticket(NamedTuple):
+    """A job to be queued. Times are seconds from now, so only the transport's clock matters."""
+
+    id: str
+    queue: str
+    tenant: str
+    job: str
+    reply: str  # how a gateway presents the events
+    deadline: float  # it is overdue after this long
+    patience: float  # or after this long without a `touch`
+    keep: float  # once ended, it is erased after this long without a `touch`
+
+
+class Claim(NamedTuple):
+    id: str
+    job: str
+    crashes: int  # blamed releases since its log last grew
+    log: list[str]
+
+
+class Hold(NamedTuple):
+    """The right to write a job's log. Each claim has its own token, which fences earlier ones."""
+
+    id: str
+    token: str
+
+
+class Entries(NamedTuple):
+    hold: Hold
+    after: int  # events already in the log; this makes a repeated append harmless
+    events: list[str]
+    last: bool
+
+
+class Transport(Protocol):
+    """Blocking and thread-safe. A job's log holds events numbered from 1."""
+
+    def submit(self, ticket: Ticket, limit: int) -> bool:
+        """Queue a job, unless its tenant already has `limit` waiting in that queue."""
+
+    def find(self, job_id: str) -> tuple[str, str] | None:
+        """A ticket's `job` and `reply`."""
+
+    def read(self, cursors: Sequence[tuple[str, int]], limit: int) -> list[list[str] | None]:
+        """For each (id, number), up to `limit` later events, or `None` if there is no such job."""
+
+    def touch(self, job_ids: Sequence[str]) -> None:
+        """Record that someone still wants these jobs."""
+
+    def overdue(self) -> list[str]:
+        """Unfinished jobs whose deadline or patience has run out."""
+
+    def end(self, job_id: str, event: str) -> bool:
+        """Give an unfinished job its last event, whoever holds it."""
+
+    def erase(self, job_id: str) -> None:
+        """Forget a job that has ended."""
+
+    def backlog(self, queue: str) -> tuple[int, int]:
+        """How many jobs are waiting, and how many are held."""
+
+    def claim(self, queue: str, token: str, lease: float) -> Claim | None:
+        """Hold the oldest job of the tenant whose turn it is."""
+
+    def append(self, batch: Sequence[Entries]) -> list[str]:
+        """Extend logs. Returns the tokens that were refused."""
+
+    def renew(self, holds: Sequence[Hold], lease: float) -> list[str]:
+        """Extend leases. Returns the tokens that were refused."""
+
+    def release(self, holds: Sequence[Hold], blame: bool) -> None:
+        """Put jobs back in their old places in the queue."""
+
+    def reap(self, queue: str) -> int:
+        """Release, with blame, the jobs whose lease has run out. Returns how many."""
+
+    def wait(self, topic: str, cursor: str, timeout: float) -> tuple[str, list[str]]:
+        """A new cursor and the ids posted since `cursor`, "0" at first. Old posts are dropped."""
+
+    def announce(self, worker: str, presence: str, ttl: float) -> None:
+        """List a worker for `ttl` seconds."""
+
+    def workers(self) -> list[str]:
+        """The presence of each listed worker."""

@@ -1,0 +1,24 @@
+"""Values as the transport stores them: JSON text."""
+
+import msgspec
+
+from latentgate_models.contract import Card, Event, Job
+from latentgate_models.contract.value import Value
+
+
+class Presence(Value):
+    """A worker's heartbeat."""
+
+    worker: str
+    model: str
+    card: Card
+    running: int
+
+
+def encode(value: Value) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+decode_job = msgspec.json.Decoder(Job).decode
+decode_event = msgspec.json.Decoder(Event).decode
+decode_presence = msgspec.json.Decoder(Presence).decode

@@ -1,0 +1,90 @@
+"""The `latentgate` command."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_origin
+
+import typer
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from latentgate import launch, logs
+from latentgate.settings import GatewaySettings, ServeSettings, Settings, WorkerSettings
+from latentgate_models.contract import LoadError
+
+S = TypeVar("S", bound=Settings)
+
+app = typer.Typer(
+    help="One OpenAI-compatible server for text and image models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        flag = "".join(f"--{name}: ".replace("_", "-") for name in first["loc"][:1])
+        raise SystemExit(
+            f"latentgate: {flag}{first['msg'].removeprefix('Value error, ')}"
+        ) from None
+    except (launch.LaunchError, LoadError) as error:
+        raise SystemExit(f"latentgate: {error}") from None
+
+
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Flags are passed on as text: the settings class parses them, like the environment."""
+    kind: Any = str
+    if field.annotation is bool:
+        kind = bool
+    elif get_origin(field.annotation) is list:
+        kind = list[str]
+    shown = str(field.default) if field.default and not field.is_required() else False
+    option = typer.Option(help=field.description, show_default=shown, metavar="VALUE")
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, option],
+    )
+
+
+def _command(run: Callable[[S], None], settings: type[S], summary: str) -> None:
+    """Add a command with a flag for each field of `settings`."""
+
+    def command(**flags: Any) -> None:
+        logs.configure()
+        with _one_line_errors():
+            run(settings(**{name: value for name, value in flags.items() if value is not None}))
+
+    flags = [_flag(name, field) for name, field in settings.model_fields.items()]
+    command.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    command.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    epilog = "Each flag is also an environment variable: --redis-url is LATENTGATE_REDIS_URL."
+    app.command(run.__name__, help=summary, epilog=epilog)(command)
+
+
+_command(launch.serve, ServeSettings, "Run a gateway and a supervised worker for each model.")
+_command(launch.gateway, GatewaySettings, "Run the HTTP half of a cluster.")
+_command(launch.worker, WorkerSettings, "Run one model for a cluster.")
+
+
+@app.command()
+def train_demo(
+    out: Annotated[Path, typer.Option(help="Where the checkpoint goes.")] = Path("runs/demo"),
+    work: Annotated[Path, typer.Option(help="Saved state, to resume from.")] = Path("runs/state"),
+    data: Annotated[Path, typer.Option(help="Fashion-MNIST's files.", exists=True)] = Path(
+        "/usr/share/datasets/fashion-mnist"
+    ),
+) -> None:
+    """Train the `demo` checkpoint from nothing."""
+    from latentgate_models.training import recipe
+
+    logs.configure()
+    recipe.train_demo(out, work, data)

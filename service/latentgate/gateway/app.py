@@ -1,0 +1,67 @@
+"""Puts the gateway together."""
+
+import asyncio
+import os
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+
+from latentgate.broker.dispatcher import Dispatcher
+from latentgate.broker.transport import Transport
+from latentgate.gateway import errors, images, jobs, status, text
+from latentgate.gateway.catalog import Catalog
+from latentgate.gateway.desk import Desk
+from latentgate.gateway.guard import Guard
+from latentgate.gateway.json import JsonResponse
+from latentgate.gateway.metrics import Metrics
+from latentgate.settings import HttpSettings
+
+
+def create_app(
+    settings: HttpSettings, transport: Transport, models: list[str], needed: list[str]
+) -> FastAPI:
+    """Jobs for `models` queue even with no worker. `/ready` waits for a worker of each `needed`."""
+    dispatcher = Dispatcher(transport)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        task = asyncio.create_task(dispatcher.run())
+        task.add_done_callback(_die_with)
+        yield
+        task.cancel()
+
+    app = FastAPI(
+        title="latentgate",
+        summary="Text and image models behind OpenAI's API.",
+        version=version("latentgate"),
+        lifespan=lifespan,
+        redoc_url=None,
+        default_response_class=JsonResponse,
+        responses=errors.DOCUMENTED,
+    )
+    app.state.desk = Desk(settings, dispatcher, Catalog(dispatcher, models), Metrics())
+    app.state.needed = needed
+    for module in (text, images, jobs, status):
+        app.include_router(module.router)
+    errors.install(app)
+    app.add_middleware(Guard, settings=settings)
+    if settings.api_key:  # a browser never adds a bearer key by itself, so any page may try
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=["*"],
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
+    return app
+
+
+def _die_with(task: asyncio.Task[None]) -> None:
+    """Without its dispatcher a gateway would look healthy and deliver nothing."""
+    if not task.cancelled():
+        task.print_stack()
+        os.kill(os.getpid(), signal.SIGKILL)

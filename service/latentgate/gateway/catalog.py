@@ -1,0 +1,45 @@
+"""The models that this gateway knows: those it was told of, and those whose workers it has seen."""
+
+from dataclasses import dataclass
+
+from latentgate.broker.dispatcher import Dispatcher
+from latentgate_models.contract import Card, RequestError
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    queue: str  # an adapter's jobs go to its base model's workers
+    card: Card | None = None  # unknown until a worker is seen
+
+
+class Catalog:
+    def __init__(self, dispatcher: Dispatcher, models: list[str]) -> None:
+        self._dispatcher = dispatcher
+        self._listings = {model: Listing(model, model) for model in models}
+
+    def listings(self) -> dict[str, Listing]:
+        """A model stays listed when its workers are gone, so that its jobs wait for them."""
+        for worker in self._dispatcher.workers:
+            for name in (worker.model, *worker.card.adapters):
+                self._listings[name] = Listing(name, worker.model, worker.card)
+        return self._listings
+
+    async def find(self, name: str | None, kind: str | None = None) -> Listing:
+        """The model of that name or, with no name, the only model of that kind."""
+        if name not in self.listings():
+            await self._dispatcher.refresh_workers()
+        known = self.listings()
+        if not name:
+            fitting = [each for each in known.values() if each.card and each.card.kind == kind]
+            if len(bases := {each.queue for each in fitting}) != 1:
+                raise RequestError(f"Set `model` to one of {list(known)}.", "model")
+            name = bases.pop()
+        if name not in known:
+            message = f"There is no model {name[:200]!r}. This server has {list(known)}."
+            raise RequestError(message, "model", "model_not_found", 404)
+        card = known[name].card
+        if kind and card and card.kind != kind:
+            message = f"{name!r} makes {card.kind} output, and this endpoint needs a {kind} model."
+            raise RequestError(message, "model")
+        return known[name]

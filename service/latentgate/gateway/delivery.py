@@ -1,0 +1,106 @@
+"""Responses that follow a job's log: as one body, or as server-sent events."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from latentgate.broker.dispatcher import Dispatcher, Follower
+from latentgate.broker.transport import UnavailableError
+from latentgate.gateway.errors import error_body, error_response
+from latentgate.gateway.json import JsonResponse
+from latentgate.gateway.reply import Frame, Reply
+from latentgate_models.contract import Done, Event, Failed, Job
+
+SSE_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # tells nginx to pass each event on at once
+]
+# No blank line follows: the `openai` client would take that for an event, once it has seen an id.
+KEEP_ALIVE = b": keep-alive\n"
+
+
+def has_ended(events: list[Event]) -> bool:
+    return bool(events) and isinstance(events[-1], Done | Failed)
+
+
+@dataclass
+class Delivery(Response):
+    dispatcher: Dispatcher
+    job: Job
+    reply: Reply
+    stream: bool
+    keep_alive: float
+    # A client that resumes gives the id of its last frame: (event number, frame of that event).
+    # Anyone else is the job's own caller, whose hanging up cancels it.
+    resume: tuple[int, int] | None = None
+    observe: Callable[[list[Event]], None] = lambda events: None
+    background: None = None  # FastAPI reads it
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        after = self.resume[0] - 1 if self.resume else 0
+        with self.dispatcher.follow(self.job.id, after) as follower:
+            write = self._stream if self.stream else self._whole
+            async with asyncio.TaskGroup() as group:
+                writing = group.create_task(write(follower, scope, receive, send))
+                # The server reports a disconnect when the response is complete, too.
+                while (await receive())["type"] != "http.disconnect":
+                    pass
+                hung_up = writing.cancel()
+        if hung_up and not self.resume:
+            with suppress(UnavailableError):  # then it ends as abandoned
+                await self.dispatcher.cancel(self.job.id)
+
+    async def _more(self, follower: Follower) -> list[Event]:
+        events = await self.dispatcher.more(follower, self.keep_alive)
+        self.observe(events)
+        return events
+
+    async def _whole(self, follower: Follower, scope: Scope, receive: Receive, send: Send) -> None:
+        log: list[Event] = []
+        while not has_ended(log):
+            log += await self._more(follower)
+        headers = {"x-request-id": self.job.id}
+        if isinstance(log[-1], Failed):
+            response = error_response(log[-1], headers)
+        else:
+            response = JsonResponse(self.reply.whole(self.job, log), headers=headers)
+        await response(scope, receive, send)
+
+    async def _stream(self, follower: Follower, scope: Scope, receive: Receive, send: Send) -> None:
+        number = follower.cursor
+        # The headers wait for the worker's verdict, so that a bad request gets a real status.
+        events = [] if self.resume else await self._more(follower)
+        if events and isinstance(events[0], Failed):
+            refusal = error_response(events[0], {"x-request-id": self.job.id})
+            return await refusal(scope, receive, send)
+        headers = [*SSE_HEADERS, (b"x-request-id", self.job.id.encode())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        while True:
+            body = b"".join(self._encode(n, event) for n, event in enumerate(events, number + 1))
+            number += len(events)
+            more = not has_ended(events)
+            await send(
+                {"type": "http.response.body", "body": body or KEEP_ALIVE, "more_body": more}
+            )
+            if not more:
+                return None
+            events = await self._more(follower)
+
+    def _encode(self, number: int, event: Event) -> bytes:
+        if isinstance(event, Failed):
+            frames = [Frame(error_body(event))]
+        else:
+            frames = list(self.reply.frames(self.job, event))
+        lines = []
+        for part, (data, name) in enumerate(frames, 1):
+            if not self.resume or (number, part) > self.resume:
+                text = data.encode() if isinstance(data, str) else msgspec.json.encode(data)
+                label = b"event: %s\n" % name.encode() if name else b""
+                lines.append(b"%sid: %d-%d\ndata: %s\n\n" % (label, number, part, text))
+        return b"".join(lines)

@@ -1,0 +1,85 @@
+"""Every failure leaves as OpenAI's error body."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from typing_extensions import TypedDict
+
+from latentgate.broker.transport import UnavailableError
+from latentgate.gateway.json import JsonResponse
+from latentgate_models.contract import Failed, RequestError
+
+UNAVAILABLE = Failed(503, "The job queue is not answering. Try again shortly.", code="unavailable")
+TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+
+
+class Error(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(TypedDict):
+    error: Error
+
+
+DOCUMENTED: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorBody, "description": "The request was refused."},
+    "5XX": {"model": ErrorBody, "description": "The queue is away, or the deadline passed."},
+}
+
+
+def error_body(failure: Failed) -> ErrorBody:
+    usual = "server_error" if failure.status >= 500 else "invalid_request_error"
+    kind = TYPES.get(failure.status, usual)
+    return {
+        "error": Error(message=failure.message, type=kind, param=failure.param, code=failure.code)
+    }
+
+
+def error_response(failure: Failed, headers: Mapping[str, str] | None = None) -> JsonResponse:
+    headers = {**HEADERS.get(failure.status, {}), **(headers or {})}
+    return JsonResponse(error_body(failure), failure.status, headers)
+
+
+def install(app: FastAPI) -> None:
+    @app.exception_handler(RequestError)
+    async def refused(_: Request, error: RequestError) -> JsonResponse:
+        return error_response(error.failure)
+
+    @app.exception_handler(UnavailableError)
+    async def unavailable(_: Request, error: UnavailableError) -> JsonResponse:
+        return error_response(UNAVAILABLE)
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> JsonResponse:
+        if isinstance(error.__cause__, RequestError):  # raised while FastAPI read the body
+            return error_response(error.__cause__.failure)
+        message = (
+            f"{request.method} {request.scope['path']}: {error.detail}. See /docs for the API."
+        )
+        return error_response(Failed(error.status_code, message), error.headers)
+
+    @app.exception_handler(RequestValidationError)
+    @app.exception_handler(ValidationError)
+    async def invalid(_: Request, error: RequestValidationError | ValidationError) -> JsonResponse:
+        # A union reports each of its members; the one that got furthest is the one that was meant.
+        worst = max(error.errors(), key=lambda each: len(each["loc"]))
+        path = worst["loc"][isinstance(error, RequestValidationError) :]
+        field = "".join(
+            f"[{part}]" if isinstance(part, int) else f".{part}"
+            for part in path
+            if isinstance(part, int) or (part.isidentifier() and part not in ("str", "int"))
+        ).lstrip(".")
+        cause = worst["msg"].removeprefix("Value error, ")
+        return error_response(Failed(400, f"{field or 'The body'}: {cause}.", field or None))

@@ -1,0 +1,84 @@
+"""Decides who may call, and how much they may send, before any route runs."""
+
+from hashlib import sha256
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from latentgate.gateway.errors import error_response
+from latentgate.settings import HttpSettings
+from latentgate_models.contract import RequestError
+
+PROBES = ("/health", "/ready")
+PUBLIC = ("/docs", "/openapi.json")
+
+
+def _digest(key: str) -> str:
+    return sha256(key.encode()).hexdigest()[:32]
+
+
+class Guard:
+    """Sets `request.state.tenant`: a digest of the caller's key, or "" where there are no keys."""
+
+    def __init__(self, app: ASGIApp, settings: HttpSettings) -> None:
+        self._app, self._max_body_mb = app, settings.max_body_mb
+        self._tenants = {_digest(key.get_secret_value()) for key in settings.api_key}
+        self._hosts = {"localhost", *map(str.lower, [settings.host, *settings.allowed_host])}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in PROBES:
+            return await self._app(scope, receive, send)
+        headers, received = Headers(scope=scope), 0
+        try:
+            if not self._tenants:
+                self._refuse_other_sites(headers)
+            keyless = not self._tenants or scope["path"] in PUBLIC
+            scope.setdefault("state", {})["tenant"] = "" if keyless else self._tenant(headers)
+            self._check_size(int(headers.get("content-length", 0)))
+        except RequestError as error:
+            return await error_response(error.failure)(scope, receive, send)
+
+        async def counted() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            self._check_size(received)
+            return message
+
+        return await self._app(scope, counted, send)
+
+    def _tenant(self, headers: Headers) -> str:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        tenant = _digest(key.strip())  # comparing digests tells a stopwatch nothing about a key
+        if scheme.lower() != "bearer" or tenant not in self._tenants:
+            raise RequestError(
+                "Send a valid key as `Authorization: Bearer KEY`.", None, "invalid_api_key", 401
+            )
+        return tenant
+
+    def _refuse_other_sites(self, headers: Headers) -> None:
+        """With no key, any web page could call us: from its origin, or by rebinding its name."""
+        host = headers.get("host", "localhost").lower()
+        if not self._is_ours(host):
+            raise RequestError(
+                f"This server does not answer to the host {host!r}. "
+                "Start it with --allowed-host or --api-key.",
+                status=403,
+            )
+        if (origin := headers.get("origin")) and origin.lower().partition("://")[2] != host:
+            raise RequestError(
+                "Pages of other origins may call only a server started with --api-key.", status=403
+            )
+
+    def _is_ours(self, host: str) -> bool:
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            return name in self._hosts or bool(ip_address(name))  # an address cannot be rebound
+        except ValueError:
+            return False
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_body_mb << 20:
+            raise RequestError(f"The body is over the limit of {self._max_body_mb} MB.", status=413)

@@ -1,0 +1,56 @@
+"""JSON bodies, in and out."""
+
+import codecs
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+import pydantic_core
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, model_validator
+
+from latentgate_models.contract import RequestError
+
+
+class JsonResponse(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)
+
+
+class Body(BaseModel):
+    """A request's object. `null` means "not given", and unknown fields are ignored."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class _JsonRequest(Request):
+    async def json(self) -> Any:
+        """Stricter than Python's parser: no NaN, no half characters, at most 200 levels."""
+        body = (await self.body()).removeprefix(codecs.BOM_UTF8)
+        try:
+            return pydantic_core.from_json(body, allow_inf_nan=False)
+        except ValueError as error:
+            raise RequestError(f"The body is not valid UTF-8 JSON: {error}.") from None
+
+
+class JsonRoute(APIRoute):
+    """Reads any body but a multipart one as JSON, since `curl -d` labels JSON as a form."""
+
+    def get_route_handler(self) -> Callable[[Request], Any]:
+        handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
+
+        async def as_json(request: Request) -> Response:
+            scope = request.scope
+            if not request.headers.get("content-type", "").lower().startswith("multipart/"):
+                others = [header for header in scope["headers"] if header[0] != b"content-type"]
+                scope["headers"] = [*others, (b"content-type", b"application/json")]
+            return await handle(_JsonRequest(scope, request.receive))
+
+        return as_json

@@ -1,0 +1,29 @@
+"""How a job's events look to its client."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from latentgate_models.contract import Event, Job
+from latentgate_models.contract.value import Value
+
+
+class Frame(NamedTuple):
+    """One server-sent event."""
+
+    data: object  # sent as JSON; a `str` is sent as it is
+    name: str | None = None
+
+
+class Reply(Value):
+    """An endpoint's format, with the request's options for it.
+
+    It is stored with the job and keeps no state, so any gateway can present any part of any log.
+    """
+
+    def frames(self, job: Job, event: Event) -> Iterator[Frame]:
+        """What a stream sends for one event other than `Failed`."""
+        raise NotImplementedError
+
+    def whole(self, job: Job, log: Sequence[Event]) -> object:
+        """The body for a log that ends in `Done`."""
+        raise NotImplementedError

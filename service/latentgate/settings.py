@@ -1,0 +1,88 @@
+"""Every setting, once. The field `kv_cache_mb` is the flag `--kv-cache-mb` and the environment
+variable `LATENTGATE_KV_CACHE_MB`."""
+
+from ipaddress import ip_address
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, SecretStr, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+DEFAULT_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "demo"]
+
+
+def _split(value: object) -> object:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
+# A flag that may be repeated is a comma-separated list in the environment.
+Names = Annotated[list[str], NoDecode, BeforeValidator(_split)]
+Secrets = Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="LATENTGATE_", env_ignore_empty=True, hide_input_in_errors=True
+    )
+
+
+class EngineSettings(Settings):
+    threads: int | None = Field(None, ge=1, description="CPU threads; by default, one a core.")
+    kv_cache_mb: int = Field(2048, ge=1, description="The most that a text model's KV cache takes.")
+    context_length: int | None = Field(
+        None, ge=2, description="By default the model's, or as much as the KV cache holds."
+    )
+    max_sequences: int = Field(64, ge=1, description="Text sequences that a worker runs at once.")
+    step_tokens: int = Field(256, ge=1, description="Tokens computed in one step.")
+
+
+class HttpSettings(Settings):
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
+    api_key: Secrets = Field([], description="A bearer key that clients must send. Repeatable.")
+    allow_anonymous: bool = Field(False, description="Listen beyond loopback with no key.")
+    allowed_host: Names = Field([], description="With no key, a further Host name to answer to.")
+    max_body_mb: int = Field(32, ge=1, description="The largest request body.")
+    max_queue: int = Field(2048, ge=1, description="Jobs that one key may have waiting on a model.")
+    job_timeout: float = Field(3600, gt=0, description="Seconds from acceptance to the deadline.")
+    result_ttl: float = Field(3600, gt=0, description="Seconds that a background result is kept.")
+    resume_window: float = Field(
+        60, ge=2, description="Seconds in which a client whose gateway died can resume its job."
+    )
+    keep_alive: float = Field(15, gt=0, description="Seconds of silence before an SSE comment.")
+    truncate_prompt: bool = Field(False, description="Cut image prompts that are too long.")
+    embed_settings: bool = Field(True, description="Write the prompt and settings into PNGs.")
+
+    @model_validator(mode="after")
+    def _closed_by_default(self) -> Self:
+        if not (self.api_key or self.allow_anonymous or _is_loopback(self.host)):
+            raise ValueError(
+                f"anyone who can reach {self.host} could use this server: "
+                "set --api-key, or --allow-anonymous if that is what you want"
+            )
+        return self
+
+
+class GatewaySettings(HttpSettings):
+    redis_url: SecretStr = Field(
+        description="redis://[:password@]host[:port], or rediss:// for TLS."
+    )
+    model: Names = Field([], description="A model to queue for even while it has no worker.")
+
+
+class WorkerSettings(EngineSettings):
+    redis_url: SecretStr = Field(description="The gateways' Redis.")
+    model: str = Field(description="A hub id, a folder or `demo`.")
+
+
+class ServeSettings(HttpSettings, EngineSettings):
+    redis_url: SecretStr | None = Field(None, description="Without one, jobs are kept in memory.")
+    model: Names = Field(DEFAULT_MODELS, description="A hub id, a folder or `demo`. Repeatable.")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

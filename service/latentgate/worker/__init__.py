@@ -1,0 +1,1 @@
+"""The process that runs one engine on jobs from the broker."""

@@ -1,0 +1,79 @@
+"""Claims and prepares jobs on a thread of its own, so that neither delays a step."""
+
+import logging
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from threading import Condition
+from time import sleep
+from typing import Any
+
+from latentgate.broker.courier import GATHER, Courier, Lease
+from latentgate.broker.health import HEARTBEAT
+from latentgate_models.contract import Engine, Failed, RequestError, Started
+
+logger = logging.getLogger(__name__)
+
+# A crash is blamed on every job in the batch, and forgiven when a job's log grows. A job blamed
+# twice runs alone, so further crashes are its own.
+SUSPECT, GUILTY = 2, 4
+CRASHED = Failed(
+    422,  # not a 5xx, which clients would send again
+    f"The job failed {GUILTY} times, alone as well as in a batch. It may need more memory than a "
+    "worker has: try a smaller request.",
+    code="worker_crashed",
+)
+BROKEN = Failed(500, "The worker could not prepare the job; its log says where.")
+
+
+def is_suspect(lease: Lease) -> bool:
+    return lease.crashes >= SUSPECT and not lease.closed
+
+
+class Intake:
+    def __init__(self, engine: Engine[Any], courier: Courier) -> None:
+        self._engine, self._courier = engine, courier
+        self._ready: SimpleQueue[tuple[Lease, Any]] = SimpleQueue()
+        self._room = 0
+        self._offered = Condition()
+
+    def offer(self, room: int) -> None:
+        with self._offered:
+            self._room = room - self._ready.qsize()
+            if self._room > 0:
+                self._offered.notify()
+
+    def arrivals(self, block: bool) -> Iterator[tuple[Lease, Any]]:
+        with suppress(Empty):
+            yield self._ready.get(block, HEARTBEAT)
+            while True:
+                yield self._ready.get_nowait()
+
+    def run(self) -> None:
+        while True:
+            with self._offered:
+                self._offered.wait_for(lambda: self._room > 0)
+            lease = self._courier.claim()
+            if failure := self._take(lease):
+                self._courier.publish(lease, failure)
+            while is_suspect(lease):
+                sleep(GATHER)
+
+    def _take(self, lease: Lease) -> Failed | None:
+        if lease.crashes >= GUILTY:
+            return CRASHED
+        try:
+            prepared = self._engine.prepare(lease.job, lease.log)
+        except RequestError as error:
+            return error.failure
+        except Exception as error:
+            place = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("preparing %s raised %s at\n%s", lease.job.id, type(error).__name__, place)
+            return BROKEN
+        if not lease.log:
+            self._courier.publish(lease, Started())
+        with self._offered:
+            self._room -= 1
+            self._ready.put((lease, prepared))
+        return None

@@ -1,0 +1,82 @@
+"""The worker loop: take in jobs, step the engine, publish what comes out."""
+
+import logging
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from threading import Thread
+from typing import Any
+
+from latentgate.broker.courier import Courier, Lease
+from latentgate.worker.intake import Intake, is_suspect
+from latentgate_models.contract import Done, Engine, Failed
+
+logger = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, engine: Engine[Any], courier: Courier) -> None:
+        self._engine, self._courier = engine, courier
+        self._intake = Intake(engine, courier)
+        self._running: dict[str, Lease] = {}
+
+    def run(self) -> None:
+        """Serve until an exception, such as a signal's, ends it; then hand every job back."""
+        helpers = [_in_background(self._courier.run), _in_background(self._intake.run)]
+        try:
+            while not any(helper.done() for helper in helpers):
+                self._drop([lease for lease in self._running.values() if lease.closed])
+                self._intake.offer(self._engine.room())
+                for lease, prepared in self._intake.arrivals(block=not self._running):
+                    self._admit(lease, prepared)
+                if self._running:
+                    self._step()
+            next(helper for helper in helpers if helper.done()).result()
+        finally:
+            self._courier.stop()
+
+    def _admit(self, lease: Lease, prepared: Any) -> None:
+        if is_suspect(lease):
+            self._hand_back(blame=False)
+        self._engine.cancel(lease.job.id)  # its last lease may have been ours too
+        self._engine.add(prepared)
+        self._running[lease.job.id] = lease
+
+    def _step(self) -> None:
+        try:
+            events = self._engine.step()
+        except Exception as error:  # out of memory, most likely; treated like a crash
+            # An exception's text can quote a prompt, so only its type and place are logged.
+            place = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("a step raised %s at\n%s", type(error).__name__, place)
+            self._hand_back(blame=True)
+            return
+        for job_id, event in events:
+            self._courier.publish(self._running[job_id], event)
+            if isinstance(event, Done | Failed):
+                del self._running[job_id]
+
+    def _hand_back(self, blame: bool) -> None:
+        leases = list(self._running.values())
+        self._drop(leases)
+        self._courier.release(leases, blame)
+
+    def _drop(self, leases: list[Lease]) -> None:
+        for lease in leases:
+            self._engine.cancel(lease.job.id)
+            del self._running[lease.job.id]
+
+
+def _in_background(task: Callable[[], None]) -> Future[None]:
+    """Run `task` on a thread that does not keep the process alive."""
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            task()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return outcome
