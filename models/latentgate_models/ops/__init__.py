@@ -1,0 +1,141 @@
+"""The few operations that decoders are written over. A back end supplies them.
+
+An operation writes into a tensor that its caller owns. Addresses thus stay the same from step to
+step, which lets a back end record a forward pass once and replay it.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# In the back end's own layout.
+Weight = Any
+Plan = Any
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence. A batch holds one row for each token of each span."""
+
+    tokens: list[int]
+    start: int  # the first token's position
+    pages: list[int]  # the sequence's page table
+    outputs: int  # how many of the last tokens need logits
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: int
+    positions: Tensor  # [rows]
+    outputs: Tensor  # [outputs], the rows that need logits
+    plan: Plan  # where each row's keys and values are
+    shape: Hashable  # batches of one shape run the same operations on the same tensors
+
+
+@dataclass(frozen=True)
+class Attention:
+    """What tells one layer's causal attention from another's."""
+
+    scale: float
+    window: int | None = None  # a token sees this many, itself included
+    soft_cap: float | None = None
+    sinks: Tensor | None = None  # [heads], a further score that has no value
+
+
+@dataclass(frozen=True)
+class Experts:
+    router: Weight
+    gate_up: Weight
+    down: Weight
+    count: int
+    chosen: int  # experts for each token
+    normalize: bool  # the chosen experts' weights add up to one
+
+
+class Edits(NamedTuple):
+    """For each listed token, its logit is pulled down by the factor `penalty`, then gains `bias`."""
+
+    tokens: np.ndarray  # [edits] int32, no token twice
+    penalty: np.ndarray  # [edits] float32
+    bias: np.ndarray  # [edits] float32
+
+
+class Draw(NamedTuple):
+    """How to choose a token from one row of logits: edit, mask, heat, then filter in this order.
+
+    The token is the one whose share of the remaining mass, in vocabulary order, covers `uniform`.
+    """
+
+    row: int
+    uniform: float
+    temperature: float  # 0 takes the largest logit
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    edits: Edits | None = None
+    allowed: np.ndarray | None = None  # [ceil(vocabulary / 32)] int32, a bit for each token
+
+
+class Score(NamedTuple):
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens, best first
+
+
+class Ops(Protocol):
+    page_size: int
+    dtype: torch.dtype  # of activations and the KV cache
+    device: torch.device
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
+        """Take over [columns, depth], or [experts, columns, depth], for `linear` and `embed`."""
+
+    def pages(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
+        """An empty KV cache: [layers, count, ...]."""
+
+    def batch(self, spans: Sequence[Span]) -> Batch:
+        """Valid until the next call."""
+
+    def replay(self, key: Hashable, forward: Callable[[], None]) -> None:
+        """Run `forward`, which calls only the operations from `norm` to `experts`.
+
+        A back end may instead repeat what it did for the same `key` before.
+        """
+
+    def embed(self, tokens: list[int], table: Weight) -> Tensor:
+        """[tokens, depth]"""
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        """RMS norm over the last axis of [rows, width] or [rows, heads, width]."""
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor, add: bool = False) -> None:
+        """out = x Wᵀ + bias, or with `add`, out += x Wᵀ + bias."""
+
+    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+        """out = silu(first half) * second half"""
+
+    def take(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        """out = x[rows]"""
+
+    def rotary(self, x: Tensor, turns: Tensor, batch: Batch) -> None:
+        """Rotate the halves of [rows, heads, head_dim] in place by [position, (cos, sin), half]."""
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, pages: Tensor, batch: Batch, how: Attention, out: Tensor
+    ) -> None:
+        """Store every row's k and v in one layer's `pages`, then attend: [rows, heads, head_dim].
+
+        So a span may read pages that another span of the same batch fills.
+        """
+
+    def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
+        """out += the weighted sum of each row's chosen SwiGLU experts."""
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        """A token for each draw, or -1 where its logits hold NaN or allow nothing."""
+
+    def score(self, logits: Tensor, rows: list[int], tokens: list[int], top: int) -> list[Score]:
+        """The log-probabilities that unedited logits give."""

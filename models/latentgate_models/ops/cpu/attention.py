@@ -1,0 +1,121 @@
+"""Paged causal attention.
+
+A page holds PANEL tokens. Its keys are stored transposed, as one panel [head_dim, PANEL], and its
+values as panels [PANEL tokens, PANEL of head_dim], so both products are the matrix tile's.
+
+A task is one KV head of one piece: up to PIECE consecutive tokens of a sequence.
+"""
+
+from latentgate_models.ops.cpu.product import times_panel
+from latentgate_models.ops.cpu.tile import PANEL
+from latentgate_models.ops.cpu.vector import (
+    INFINITY,
+    LANES,
+    Array,
+    exp,
+    exponentiate,
+    helper,
+    largest,
+    load,
+    peak,
+    scale,
+    splat,
+    store,
+)
+
+PIECE = 16
+STRETCH = 256  # keys in one round of the running softmax; rounds start at multiples of it
+FLOOR = -1e30  # a running maximum that no score has raised; unlike -inf, it can be subtracted
+
+
+def remember(
+    task: int,
+    _: int,
+    k: Array,  # [rows, kv_heads, head_dim]
+    v: Array,
+    keys: Array,  # [pages, kv_heads, head_dim, PANEL]
+    values: Array,  # [pages, kv_heads, panels, PANEL, PANEL]
+    pieces: Array,  # [pieces, (first row, tokens, first position, offset in `tables`)]
+    tables: Array,
+) -> None:
+    head, piece = divmod(task, len(pieces))
+    for token in range(pieces[piece, 1]):
+        row = pieces[piece, 0] + token
+        index, slot = divmod(pieces[piece, 2] + token, PANEL)
+        page = tables[pieces[piece, 3] + index]
+        for i in range(k.shape[2]):
+            keys[page, head, i, slot] = k[row, head, i]
+        for panel in range(values.shape[2]):
+            scale(v[row, head, panel * PANEL :], 1, values[page, head, panel, slot])
+
+
+@helper
+def _weigh(scores: Array, low: int, high: int, cap: float, state: Array, sums: Array) -> None:
+    """Turn one row's scores into weights, zero outside [low, high), and rescale its earlier sums.
+
+    `state` is the row's (largest score, total weight) so far.
+    """
+    if cap:
+        for i in range(0, len(scores), LANES):
+            store(scores, i, cap - 2 * cap / (1 + exp(load(scores, i, 0) * (2 / cap))))  # tanh
+    for i in range(min(low, len(scores))):
+        scores[i] = -INFINITY
+    for i in range(max(high, 0), len(scores)):
+        scores[i] = -INFINITY
+    top = largest(scores)
+    if top > state[0]:
+        fade = peak(exp(splat(state[0] - top)))
+        scale(sums, fade, sums)
+        state[0], state[1] = top, state[1] * fade
+    state[1] += exponentiate(scores, state[0], 1, scores)
+
+
+def attend(
+    task: int,
+    thread: int,
+    q: Array,  # [rows, heads, head_dim]
+    keys: Array,
+    values: Array,
+    pieces: Array,
+    tables: Array,
+    factor: float,
+    window: int,
+    cap: float,
+    sinks: Array,  # [heads], or empty
+    out: Array,  # [rows, heads, head_dim]
+    scratch: Array,  # [threads, PIECE * group, STRETCH + 2 * padded head_dim + LANES]
+) -> None:
+    kv_head, piece = divmod(task, len(pieces))
+    first, tokens, position = pieces[piece, 0], pieces[piece, 1], pieces[piece, 2]
+    table, group = tables[pieces[piece, 3] :], q.shape[1] // keys.shape[1]
+    width, rows = values.shape[2] * PANEL, scratch[thread, : tokens * group]
+    scores, sums = rows[:, :STRETCH], rows[:, STRETCH : STRETCH + width]
+    queries = rows[:, STRETCH + width : STRETCH + width + q.shape[2]]
+    states = rows[:, STRETCH + 2 * width :]
+
+    for row in range(len(rows)):
+        head = kv_head * group + row % group
+        scale(q[first + row // group, head], factor, queries[row])
+        states[row, 0], states[row, 1] = (sinks[head], 1.0) if len(sinks) else (FLOOR, 0.0)
+        for i in range(0, width, LANES):
+            store(sums[row], i, 0)
+
+    end = position + tokens
+    for start in range(max(position - window + 1, 0) // STRETCH * STRETCH, end, STRETCH):
+        length = min(STRETCH, end - start)
+        pages = table[start // PANEL : -(-(start + length) // PANEL)]
+        for i, page in enumerate(pages):
+            following = keys[pages[min(i + 1, len(pages) - 1)], kv_head]
+            times_panel(queries, keys[page, kv_head], scores[:, i * PANEL :], False, following)
+        for row in range(len(rows)):
+            high = position + row // group + 1 - start
+            _weigh(scores[row, :length], high - window, high, cap, states[row], sums[row])
+        for panel in range(values.shape[2]):
+            for i, page in enumerate(pages):
+                weights = scores[:, i * PANEL : min((i + 1) * PANEL, length)]
+                following = values[pages[min(i + 1, len(pages) - 1)], kv_head, panel]
+                target = sums[:, panel * PANEL :]
+                times_panel(weights, values[page, kv_head, panel], target, True, following)
+
+    for row in range(len(rows)):
+        scale(sums[row], 1 / states[row, 1], out[first + row // group, kv_head * group + row % group])

@@ -1,0 +1,220 @@
+"""The operations, as calls of the kernels."""
+
+import math
+import os
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentgate_models.ops import Attention, Batch, Draw, Experts, Score, Span
+from latentgate_models.ops.cpu import attention, product, routing, rowwise, sampling
+from latentgate_models.ops.cpu.compiler import Argument
+from latentgate_models.ops.cpu.memory import Arena, Workspace
+from latentgate_models.ops.cpu.program import Crew, Program
+from latentgate_models.ops.cpu.tile import PANEL
+from latentgate_models.ops.cpu.vector import LANES
+
+PROGRAMS = 128  # recordings that are kept
+NO_FLOATS, NO_INTS = np.empty(0, np.float32), np.empty(0, np.int32)
+
+
+class Packed(NamedTuple):
+    panels: Tensor  # [experts, panels, depth, PANEL]
+    affine: Tensor  # [experts, (scale, bias), columns]
+
+
+class Pieces(NamedTuple):
+    pieces: np.ndarray  # [pieces, (first row, tokens, first position, offset in `tables`)]
+    tables: np.ndarray  # the spans' page tables, end to end
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class CpuOps:
+    page_size = PANEL
+    dtype, device = torch.float32, torch.device("cpu")
+
+    def __init__(self, threads: int | None = None, int8: bool = False) -> None:
+        self._crew = _crew(threads or usable_cores())
+        self._int8 = int8
+        self._weights = Arena()
+        self._programs: dict[Hashable, Program] = {}
+        self._space = Workspace(moved=self._programs.clear)
+        self._recording: Program | None = None
+        self._sums = self._space.array("sums", self._crew.threads, product.BLOCK_ROWS, PANEL)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
+        weight = weight.detach().reshape(-1, *weight.shape[-2:])
+        experts, columns, depth = weight.shape
+        affine = torch.ones(experts, 2, columns)
+        affine[:, 1] = 0 if bias is None else bias.detach()
+        dtype = torch.int8 if self._int8 else weight.dtype
+        panels = self._weights.zeros((experts, math.ceil(columns / PANEL), depth, PANEL), dtype)
+        for start in range(0, columns, 32 * PANEL):  # in slices, so that temporaries stay small
+            part = weight[:, start : start + 32 * PANEL]
+            if self._int8:  # symmetric, with a scale for each column
+                scales = part.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / 127
+                affine[:, 0, start : start + 32 * PANEL] = scales[..., 0]
+                part = (part / scales).round()
+            part = torch.nn.functional.pad(part, (0, 0, 0, -part.shape[1] % PANEL))
+            panels[:, start // PANEL : start // PANEL + 32] = part.unflatten(1, (-1, PANEL)).mT
+        return Packed(panels, affine)
+
+    def pages(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
+        width = math.ceil(head_dim / PANEL) * PANEL
+        return Arena().zeros((layers, count, kv_heads, 2, width, PANEL), torch.float32)
+
+    def batch(self, spans: Sequence[Span]) -> Batch:
+        positions: list[int] = []
+        outputs: list[int] = []
+        pieces: list[int] = []
+        tables: list[int] = []
+        for tokens, start, pages, wanted, _ in spans:
+            for i in range(0, len(tokens), attention.PIECE):
+                count = min(attention.PIECE, len(tokens) - i)
+                pieces += len(positions) + i, count, start + i, len(tables)
+            positions += range(start, start + len(tokens))
+            outputs += range(len(positions) - wanted, len(positions))
+            tables += pages
+        hold = self._space.hold
+        hold("tables", tables)  # its length is no part of the shape, so kernels get all the buffer
+        plan = Pieces(hold("pieces", pieces).reshape(-1, 4), self._space.whole("tables", 0))
+        return Batch(
+            len(positions),
+            torch.from_numpy(hold("positions", positions)),
+            torch.from_numpy(hold("outputs", outputs)),
+            plan,
+            shape=(len(positions), len(outputs), len(pieces)),
+        )
+
+    def replay(self, key: Hashable, forward: Callable[[], None]) -> None:
+        if not (program := self._programs.pop(key, None)):
+            program = self._recording = Program()
+            try:
+                forward()
+            finally:
+                self._recording = None
+        self._programs[key] = program
+        if len(self._programs) > PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        self._crew.run(program)
+
+    def embed(self, tokens: list[int], table: Packed) -> Tensor:
+        panel, column = np.divmod(tokens, PANEL)
+        rows = table.panels[0][torch.from_numpy(panel), :, torch.from_numpy(column)]
+        return rows * table.affine[0, 0][tokens, None] if self._int8 else rows.float()
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        if x.ndim == 2:
+            x, out = x.unsqueeze(1), out.unsqueeze(1)
+        self._launch(rowwise.norm, x.shape[0], x, weight, eps, out)
+
+    def linear(self, x: Tensor, weight: Packed, out: Tensor, add: bool = False) -> None:
+        self._grouped(x, _row_blocks(x.shape[0]), weight, out, add)
+
+    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+        self._launch(rowwise.swiglu, out.shape[0], gate_up, out)
+
+    def take(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        self._launch(rowwise.take, out.shape[0], x, rows, out)
+
+    def rotary(self, x: Tensor, turns: Tensor, batch: Batch) -> None:
+        self._launch(rowwise.rotary, batch.rows, x, turns, batch.positions)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, pages: Tensor, batch: Batch, how: Attention, out: Tensor
+    ) -> None:
+        cache = pages.numpy()
+        count, kv_heads, _, width, _ = cache.shape
+        keys, values = cache[:, :, 0], cache[:, :, 1].reshape(count, kv_heads, -1, PANEL, PANEL)
+        tasks, rows = kv_heads * len(batch.plan.pieces), attention.PIECE * q.shape[1] // kv_heads
+        shape = self._crew.threads, rows, attention.STRETCH + 2 * width + LANES
+        self._launch(attention.remember, tasks, k, v, keys, values, *batch.plan)
+        self._launch(
+            attention.attend,
+            tasks,
+            *(q, keys, values, *batch.plan, float(how.scale), how.window or 2**40),
+            *(float(how.soft_cap or 0), NO_FLOATS if how.sinks is None else how.sinks, out),
+            self._space.array("attention", *shape),
+        )
+
+    def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
+        (rows, width), inner = x.shape, experts.down.panels.shape[2]
+        pairs, floats = rows * experts.chosen, self._space.array
+        ints = partial(floats, dtype=np.int32)
+        logits, shares = floats("router", rows, experts.count), floats("shares", rows, experts.chosen)
+        chosen, sources = ints("chosen", rows, experts.chosen), ints("sources", pairs)
+        groups = ints("groups", min(experts.count, pairs), 3)
+        sorted_rows = floats("sorted", pairs, width)
+        gate_up, gated = floats("gate_up", pairs, 2 * inner), floats("gated", pairs, inner)
+        self._grouped(x, _row_blocks(rows), experts.router, logits, False)
+        self._launch(routing.choose, rows, logits, experts.normalize, chosen, shares)
+        self._launch(routing.group, 1, chosen, ints("cursors", experts.count), groups, sources)
+        self._launch(rowwise.take, pairs, x, sources, sorted_rows)
+        self._grouped(sorted_rows, groups, experts.gate_up, gate_up, False)
+        self._launch(rowwise.swiglu, pairs, gate_up, gated)
+        self._grouped(gated, groups, experts.down, sorted_rows, False)
+        self._launch(routing.mix, rows, sorted_rows, chosen, shares, out)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        whole, edits, masks, end = [], [], list[np.ndarray](), 0
+        for draw in draws:
+            start, mask = end, -1
+            if draw.edits:
+                edits.append(draw.edits)
+                end += len(draw.edits.tokens)
+            if draw.allowed is not None:
+                mask = len(masks)
+                masks.append(draw.allowed)
+            whole.append((draw.row, draw.top_k, start, end, mask, 0))
+        table = np.array(whole, np.int32)
+        real = np.array([(d.uniform, d.temperature, d.top_p, d.min_p) for d in draws], np.float32)
+        joined: Any = map(np.concatenate, zip(*edits, strict=True))
+        self._launch(
+            sampling.sample,
+            *(len(draws), logits, table, real),
+            *(joined if edits else (NO_INTS, NO_FLOATS, NO_FLOATS)),
+            np.stack(masks) if masks else NO_INTS[None],
+            self._vocabulary_rows(logits),
+        )
+        return table[:, 5].tolist()
+
+    def score(self, logits: Tensor, rows: list[int], tokens: list[int], top: int) -> list[Score]:
+        ids = np.empty((len(rows), 1 + top), np.int32)
+        ids[:, 0], values = tokens, np.empty(ids.shape, np.float32)
+        arguments = logits, np.array(rows, np.int32), ids, values, self._vocabulary_rows(logits)
+        self._launch(sampling.score, len(rows), *arguments)
+        return [
+            Score(logprobs[0], list(zip(best[1:], logprobs[1:], strict=True)))
+            for best, logprobs in zip(ids.tolist(), values.tolist(), strict=True)
+        ]
+
+    def _vocabulary_rows(self, logits: Tensor) -> np.ndarray:
+        return self._space.array("vocabulary", self._crew.threads, 2, logits.shape[1])
+
+    def _grouped(self, x: Argument, groups: np.ndarray, weight: Packed, out: Argument, add: bool) -> None:
+        tasks = len(groups) * weight.panels.shape[1]
+        self._launch(product.linear, tasks, x, groups, *weight, out, add, self._sums)
+
+    def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Argument) -> None:
+        program = self._recording or Program()
+        program.add(kernel, tasks, *arguments)
+        if not self._recording:
+            self._crew.run(program)
+
+
+_crew = cache(Crew)
+
+
+@cache
+def _row_blocks(rows: int) -> np.ndarray:
+    """`linear`'s groups for a plain product: blocks of about equal size, all of expert 0."""
+    count = math.ceil(rows / product.BLOCK_ROWS)
+    blocks = [(0, rows * i // count, rows * (i + 1) // count) for i in range(count)]
+    return np.array(blocks, np.int32).reshape(-1, 3)

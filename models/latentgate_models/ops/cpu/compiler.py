@@ -1,0 +1,99 @@
+"""Compiles a kernel for its arguments' types, behind one C signature, and caches it on disk.
+
+A kernel is `kernel(task, thread, *arguments)`. Its arguments are tensors, ints and floats, and
+reach it as a block of 64-bit words, so that a whole forward pass can be a table of numbers.
+"""
+
+import os
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+
+from latentgate_models.ops.cpu.tile import ELEMENTS
+from latentgate_models.ops.cpu.vector import I64, helper
+
+Argument = torch.Tensor | np.ndarray | int | float
+Kind = tuple[Any, int]  # element type and number of axes; (int, 0) and (float, 0) are scalars
+
+_NUMPY = {np.dtype(np.float32): torch.float32, np.dtype(np.int32): torch.int32}
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+
+
+@contextmanager
+def cached_on_disk() -> Iterator[None]:
+    """Numba notices a change to a function's own file only, so the folder is named for them all."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "latentgate"
+    before = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(Path(before or home) / sha256(_SOURCES).hexdigest()[:16])
+    try:
+        yield
+    finally:
+        numba.config.CACHE_DIR = before
+
+
+def encode(argument: Argument) -> tuple[Kind, tuple[int, ...]]:
+    """An array's words are its address, shape and strides. Its last axis must be contiguous."""
+    if isinstance(argument, torch.Tensor):
+        size = argument.element_size()
+        words = argument.data_ptr(), *argument.shape, *(step * size for step in argument.stride())
+        return (argument.dtype, argument.ndim), words
+    if isinstance(argument, np.ndarray):
+        words = argument.ctypes.data, *argument.shape, *argument.strides
+        return (_NUMPY[argument.dtype], argument.ndim), words
+    if isinstance(argument, float):
+        return (float, 0), struct.unpack("q", struct.pack("d", argument))
+    return (int, 0), (argument,)
+
+
+def _decoder(kinds: tuple[Kind, ...]) -> Any:
+    scalars = {int: types.int64, float: types.float64}
+    members = [types.Array(ELEMENTS[e], axes, "A") if axes else scalars[e] for e, axes in kinds]
+
+    def generate(context: Any, b: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> Any:
+        block = b.inttoptr(values[0], I64.as_pointer())
+        words = (b.load(b.gep(block, [I64(i)])) for i in range(1 << 16))
+        decoded = []
+        for member in members:
+            if isinstance(member, types.Array):
+                array = context.make_array(member)(context, b)
+                data = b.inttoptr(next(words), array.data.type)
+                shape, strides = ([next(words) for _ in range(member.ndim)] for _ in range(2))
+                size = I64(member.dtype.bitwidth // 8)
+                decoded.append(populate_array(array, data, shape, strides, size, None)._getvalue())
+            else:
+                decoded.append(b.bitcast(next(words), context.get_value_type(member)))
+        return context.make_tuple(b, signature.return_type, decoded)
+
+    return intrinsic(lambda _, block: (types.Tuple(members)(block), generate))
+
+
+_kernel: Any = None  # these two stand for the globals that each copy of `_entry` is given
+_decode: Any = None
+
+
+def _entry(task: int, thread: int, block: int) -> None:
+    _kernel(task, thread, *_decode(block))
+
+
+@cache
+def compiled(kernel: Callable[..., None], kinds: tuple[Kind, ...]) -> Any:
+    """Its `address` is that of `void entry(int64 task, int64 thread, int64 block)`."""
+    # A closure would be simpler, but Numba never finds one in its cache again.
+    scope = {"__name__": __name__, "_kernel": helper(kernel), "_decode": _decoder(kinds)}
+    entry = FunctionType(_entry.__code__, scope)
+    entry.__qualname__ = f"{kernel.__name__}_{sha256(repr(kinds).encode()).hexdigest()[:8]}"
+    with cached_on_disk():
+        return numba.cfunc("void(int64, int64, int64)", cache=True, _nrt=False)(entry)

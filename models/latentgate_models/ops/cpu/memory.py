@@ -1,0 +1,59 @@
+"""Memory for the kernels."""
+
+import math
+import mmap
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+BLOCK = 64 << 20
+
+
+class Arena:
+    """Hands out memory that is never given back, on huge pages where the system has them.
+
+    Streaming weights through 4 kB pages spends much of its time on address translation. Memory is
+    only taken from the system when it is first written.
+    """
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._rest):
+            block = mmap.mmap(-1, max(size, BLOCK), mmap.MAP_PRIVATE)
+            if hasattr(mmap, "MADV_HUGEPAGE"):
+                with suppress(OSError):  # the kernel was built without them
+                    block.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = torch.frombuffer(block, dtype=torch.uint8)
+        taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+        return taken.view(dtype).view(shape)
+
+
+class Workspace:
+    """Named arrays that keep their address until they must grow, which calls `moved`."""
+
+    def __init__(self, moved: Callable[[], None]) -> None:
+        self._moved = moved
+        self._buffers: dict[str, np.ndarray] = {}
+
+    def whole(self, name: str, size: int, dtype: type = np.int32) -> np.ndarray:
+        """At least `size` elements, starting on a cache line."""
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            buffer = torch.zeros(max(2 * size, 4096), dtype=torch.int32).numpy()
+            self._buffers[name] = buffer.view(dtype)
+            self._moved()
+        return self._buffers[name]
+
+    def array(self, name: str, *shape: int, dtype: type = np.float32) -> np.ndarray:
+        size = math.prod(shape)
+        return self.whole(name, size, dtype)[:size].reshape(shape)
+
+    def hold(self, name: str, values: list[int]) -> np.ndarray:
+        array = self.whole(name, len(values))[: len(values)]
+        array[:] = values
+        return array

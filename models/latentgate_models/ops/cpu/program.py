@@ -1,0 +1,175 @@
+"""Runs a list of kernels on all cores, in one call that does not hold the GIL.
+
+A decoding step is hundreds of operations of some microseconds each, so neither Python nor a
+thread pool's fork and join may come between them. Each thread takes its own share of an
+operation's tasks and then what is left of the others' shares. A core that is busy with the gateway
+therefore slows a step down without stopping it.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
+
+from latentgate_models.ops.cpu.compiler import Argument, cached_on_disk, compiled, encode
+from latentgate_models.ops.cpu.vector import I64, helper
+
+LINE = 16  # words between counters, so that no two share a cache line
+TABLE, COUNTERS, RUN, INSIDE, AWAKE = range(0, 5 * LINE, LINE)  # the words of the board
+SPINS, YIELDS = 2000, 1000  # how a wait escalates, before it sleeps
+
+_yield = types.ExternalFunction("sched_yield", types.int32())
+_sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
+
+
+class Program:
+    """Kernel calls in order, each with a number of tasks that may run side by side."""
+
+    def __init__(self) -> None:
+        self._calls: list[int] = []
+        self._words: list[int] = []
+        self._encoded: dict[int, Any] = {}  # by id; holding an argument keeps its memory ours
+        self._table: np.ndarray | None = None
+
+    def add(self, kernel: Callable[..., None], tasks: int, *arguments: Argument) -> None:
+        kinds, offset = [], len(self._words)
+        for argument in arguments:
+            if not (known := self._encoded.get(id(argument))):
+                known = self._encoded[id(argument)] = (*encode(argument), argument)
+            kinds.append(known[0])
+            self._words += known[1]
+        self._calls += compiled(kernel, tuple(kinds)).address, tasks, offset
+
+    def table(self) -> np.ndarray:
+        """The number of calls; each one's (entry, tasks, offset of its words); then the words."""
+        if self._table is None:
+            self._table = np.array([len(self._calls) // 3, *self._calls, *self._words], np.int64)
+        return self._table
+
+
+def _word(b: ir.IRBuilder, base: ir.Value, index: ir.Value) -> ir.Value:
+    return b.gep(b.inttoptr(base, I64.as_pointer()), [index])
+
+
+@intrinsic
+def _get(_: Any, base: Any, index: Any) -> Any:
+    def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> ir.Value:
+        return b.load_atomic(_word(b, *values), "seq_cst", 8)
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic
+def _add(_: Any, base: Any, index: Any, amount: Any) -> Any:
+    """Atomic. Returns the old value."""
+
+    def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> ir.Value:
+        return b.atomic_rmw("add", _word(b, *values[:2]), values[2], "seq_cst")
+
+    return types.int64(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def _call(_: Any, entry: Any, task: Any, thread: Any, block: Any) -> Any:
+    def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> None:
+        function = ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer()
+        b.call(b.inttoptr(values[0], function), values[1:])
+
+    return types.void(*[types.int64] * 4), generate
+
+
+@helper
+def _await(base: int, index: int, value: int) -> None:
+    """Sleeping in the end frees this core for the thread that we wait for, if it lost its own."""
+    tries = 0
+    while _get(base, index) != value:
+        tries += 1
+        if tries > SPINS + YIELDS:
+            _sleep(20)
+        elif tries > SPINS:
+            _yield()
+
+
+@helper
+def _work(board: int, thread: int, threads: int) -> None:
+    table, counters = _get(board, TABLE), _get(board, COUNTERS)
+    calls = _get(table, 0)
+    for call in range(calls):
+        entry, tasks = _get(table, 3 * call + 1), _get(table, 3 * call + 2)
+        block = table + 8 * (1 + 3 * calls + _get(table, 3 * call + 3))
+        finished, done = call * (threads + 1) * LINE, 0
+        for turn in range(threads):
+            owner = (thread + turn) % threads
+            taken = finished + (1 + owner) * LINE
+            start, end = -(-tasks * owner // threads), -(-tasks * (owner + 1) // threads)
+            while start + _get(counters, taken) < end:
+                task = start + _add(counters, taken, 1)
+                if task < end:
+                    _call(entry, task, thread, block)
+                    done += 1
+        if done:
+            _add(counters, finished, done)
+        _await(counters, finished, tasks)
+
+
+def _lead(board: np.ndarray, table: np.ndarray, counters: np.ndarray, threads: int) -> None:
+    """The board's RUN is odd while helpers may enter."""
+    board[TABLE], board[COUNTERS] = table.ctypes.data, counters.ctypes.data
+    address = np.int64(board.ctypes.data)
+    _add(address, RUN, 1)
+    _work(address, 0, threads)
+    _add(address, RUN, 1)
+    _await(address, INSIDE, 0)
+
+
+def _help(board: np.ndarray, thread: int, threads: int) -> None:
+    """Joins each run, and returns once none has come for about a millisecond."""
+    address, joined, idle = np.int64(board.ctypes.data), 0, 0
+    _add(address, AWAKE, 1)
+    while idle < 3 * YIELDS:
+        run = _get(address, RUN)
+        if run % 2 and run != joined:
+            _add(address, INSIDE, 1)
+            if _get(address, RUN) == run:
+                _work(address, thread, threads)
+            _add(address, INSIDE, -1)
+            joined, idle = run, 0
+        else:
+            _yield()
+            idle += 1
+    _add(address, AWAKE, -1)
+
+
+with cached_on_disk():
+    _lead, _help = (numba.njit(cache=True, nogil=True)(function) for function in (_lead, _help))
+
+
+class Crew:
+    """The calling thread and `threads - 1` helpers. One thread at a time may call `run`."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._board = np.zeros(5 * LINE, np.int64)
+        self._called = threading.Condition()
+        _help(self._board, 0, threads)  # compiled here, and not by every helper at once
+        for thread in range(1, threads):
+            threading.Thread(target=self._stand_by, args=[thread], daemon=True).start()
+
+    def run(self, program: Program) -> None:
+        if self._board[AWAKE] < self.threads - 1:
+            with self._called:
+                self._called.notify_all()
+        table = program.table()
+        counters = np.zeros(table[0] * (self.threads + 1) * LINE, np.int64)
+        _lead(self._board, table, counters, self.threads)
+
+    def _stand_by(self, thread: int) -> None:
+        while True:
+            with self._called:
+                self._called.wait()
+            _help(self._board, thread, self.threads)

@@ -1,0 +1,136 @@
+"""The operations in plain torch: the definition that other back ends are tested against, and the
+back end of any device that has none of its own."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from latentgate_models.ops import Attention, Batch, Draw, Experts, Score, Span
+
+Weight = tuple[Tensor, Tensor | None]
+
+
+class ReferenceOps:
+    page_size = 16
+
+    def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+        self.device, self.dtype = torch.device(device), dtype
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
+        weight = weight.to(self.device, self.dtype)
+        return weight, None if bias is None else bias.to(weight)
+
+    def pages(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
+        shape = layers, count, self.page_size, 2, kv_heads, head_dim
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def batch(self, spans: Sequence[Span]) -> Batch:
+        """The plan has, for each span, its rows and the slot of every token up to its last."""
+        positions: list[int] = []
+        outputs: list[int] = []
+        plan = []
+        for span in spans:
+            first, end = len(positions), span.start + len(span.tokens)
+            positions += range(span.start, end)
+            outputs += range(len(positions) - span.outputs, len(positions))
+            slots = torch.tensor(span.pages)[:, None] * self.page_size + torch.arange(self.page_size)
+            plan.append((slice(first, len(positions)), slots.flatten()[:end].to(self.device)))
+        return Batch(len(positions), self._indices(positions), self._indices(outputs), plan, None)
+
+    def replay(self, key: Hashable, forward: Callable[[], None]) -> None:
+        forward()
+
+    def embed(self, tokens: list[int], table: Weight) -> Tensor:
+        return table[0][tokens]
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        out.copy_(functional.rms_norm(x.float(), weight.shape, weight.float(), eps))
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor, add: bool = False) -> None:
+        (out.add_ if add else out.copy_)(functional.linear(x, *weight))
+
+    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+        out.copy_(_swiglu(gate_up))
+
+    def take(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        out.copy_(x[rows])
+
+    def rotary(self, x: Tensor, turns: Tensor, batch: Batch) -> None:
+        cos, sin = turns[batch.positions, None].unbind(2)  # [rows, 1, half]
+        first, second = x.chunk(2, -1)
+        x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, pages: Tensor, batch: Batch, how: Attention, out: Tensor
+    ) -> None:
+        cache = pages.flatten(0, 1)  # [slots, (k, v), kv_heads, head_dim]
+        for rows, slots in batch.plan:
+            cache[slots[batch.positions[rows]]] = torch.stack([k[rows], v[rows]], 1)
+        for rows, slots in batch.plan:
+            keys, values = cache[slots].repeat_interleave(q.shape[1] // k.shape[1], 2).unbind(1)
+            scores = torch.einsum("qhd,khd->hqk", q[rows], keys).float() * how.scale
+            if how.soft_cap:
+                scores = torch.tanh(scores / how.soft_cap) * how.soft_cap
+            age = batch.positions[rows, None] - torch.arange(len(slots), device=self.device)
+            scores.masked_fill_((age < 0) | (age >= (how.window or len(slots))), -torch.inf)
+            total = scores.logsumexp(-1, keepdim=True)
+            if how.sinks is not None:
+                total = total.logaddexp(how.sinks[:, None, None])
+            out[rows] = torch.einsum("hqk,khd->qhd", (scores - total).exp().to(values), values)
+
+    def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
+        shares, chosen = functional.linear(x, *experts.router).float().softmax(-1).topk(experts.chosen)
+        if experts.normalize:
+            shares /= shares.sum(-1, keepdim=True)
+        for expert in chosen.unique().tolist():
+            rows, rank = torch.where(chosen == expert)
+            inner = _swiglu(functional.linear(x[rows], experts.gate_up[0][expert]))
+            result = functional.linear(inner, experts.down[0][expert]) * shares[rows, rank, None]
+            out.index_add_(0, rows, result.to(out))
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return [_sample(logits[draw.row].to("cpu", torch.float32, copy=True), draw) for draw in draws]
+
+    def score(self, logits: Tensor, rows: list[int], tokens: list[int], top: int) -> list[Score]:
+        logprobs = logits[rows].float().log_softmax(-1)
+        values, indices = (part.tolist() for part in logprobs.topk(top))
+        own = logprobs[range(len(rows)), tokens].tolist()
+        return [
+            Score(logprob, list(zip(best, their, strict=True)))
+            for logprob, best, their in zip(own, indices, values, strict=True)
+        ]
+
+    def _indices(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+
+def _swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def _sample(logits: Tensor, draw: Draw) -> int:
+    if draw.edits:
+        tokens, penalty, bias = map(torch.from_numpy, draw.edits)
+        old = logits[tokens]
+        logits[tokens] = torch.where(old > 0, old / penalty, old * penalty) + bias
+    if draw.allowed is not None:
+        bits = np.unpackbits(draw.allowed.view(np.uint8), count=len(logits), bitorder="little")
+        logits[torch.from_numpy(bits == 0)] = -torch.inf
+    if not logits.max().isfinite():
+        return -1
+    if draw.temperature == 0:
+        return int(logits.argmax())
+    mass = ((logits - logits.max()).double() / draw.temperature).exp()  # the likeliest has 1
+    if 0 < draw.top_k < len(mass):
+        mass[mass < mass.topk(draw.top_k).values[-1]] = 0
+    if draw.top_p < 1:
+        falling = mass.sort(descending=True).values
+        running = falling.cumsum(0)
+        mass[mass < falling[torch.searchsorted(running, draw.top_p * running[-1])]] = 0
+    mass[mass < draw.min_p] = 0
+    running = mass.cumsum(0)
+    return int(torch.searchsorted(running, draw.uniform * running[-1], right=True))
