@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from msgspec import field
+
 from latentgate_models.contract.value import Value
 
 Json = dict[str, Any]
@@ -44,7 +46,7 @@ class TextRequest(Value, tag="text"):
 
     prompts: list[Prompt]
     n: int = 1
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None  # `None` allows the rest of the context
     min_tokens: int = 0
     stop: list[str] = []
@@ -53,7 +55,7 @@ class TextRequest(Value, tag="text"):
     logprobs: int | None = None  # alternatives to report beside each token's own logprob
     echo: bool = False
     json_schema: Json | None = None
-    tool_choice: ToolChoice = ToolChoice()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
 
 
 class TokenizeRequest(Value, tag="tokenize"):
