@@ -49,3 +49,6 @@ class Picture(Value, tag="picture"):
     size: tuple[int, int]
     data: bytes
     truncated: str | None = None  # the end of the prompt, where the model did not read it
+    truncated_negative: str | None = None  # likewise of the negative prompt
+    input_tokens: int = 0  # of the prompt
+    output_tokens: int = 0  # patches of this image

@@ -1,0 +1,1 @@
+"""Image diffusion: schedules, samplers, guidance, model families and the engine that runs them."""

@@ -1,0 +1,103 @@
+"""Between pixels, [batch, 3, height, width] in [-1, 1], and the space where sampling happens."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from latentgate_models.image.sizes import Size
+from latentgate_models.image.tiling import decode_in_tiles
+
+WHOLE_PIXELS = 1024 * 1024  # a larger image is decoded in tiles
+WHOLE_PREVIEW = 64  # an image up to this many pixels a side is cheap enough to decode for a preview
+
+
+class Codec:
+    """Samples the pixels themselves, as `pixels * scale + shift`. Subclasses compress them."""
+
+    factor = 1  # pixels along the side of one latent
+
+    def __init__(self, channels: int, scale: float = 1.0, shift: float = 0.0) -> None:
+        self.channels, self._scale, self._shift = channels, scale, shift
+
+    def shape(self, size: Size) -> tuple[int, int, int]:
+        return self.channels, size[1] // self.factor, size[0] // self.factor
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.mean(1, keepdim=True) if self.channels == 1 else pixels
+        return pixels * self._scale + self._shift
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return ((latents - self._shift) / self._scale).expand(-1, 3, -1, -1)
+
+    def preview(self, latents: Tensor) -> Tensor:
+        """A cheap likeness of `decode`, which may be smaller."""
+        return self.decode(latents)
+
+
+class Vae(Codec):
+    """Owns the scale and shift between a VAE's latents and a network's."""
+
+    def __init__(self, vae: Any, shifted: bool = False) -> None:
+        self.vae, config = vae, vae.config
+        self.channels = config.latent_channels
+        self.factor = self._vae_factor = 2 ** (len(config.block_out_channels) - 1)
+        self._mean = (config.shift_factor or 0.0) if shifted else 0.0
+        self._std = 1 / config.get("scaling_factor", 1.0)
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        return self._normalised(self._encode(pixels))
+
+    def decode(self, latents: Tensor) -> Tensor:
+        raw = self._raw(latents).to(self.vae.dtype)
+        if raw[0, 0].numel() * self._vae_factor**2 <= WHOLE_PIXELS:
+            return self.vae.decode(raw).sample.float()
+        return torch.cat([decode_in_tiles(self.vae, one) for one in raw.split(1)]).float()
+
+    def preview(self, latents: Tensor) -> Tensor:
+        if max(latents.shape[-2:]) * self.factor <= WHOLE_PREVIEW:
+            return self.decode(latents)
+        weight, bias = self._colours
+        return F.conv2d(self._raw(latents), weight[:, :, None, None], bias)
+
+    @cached_property
+    def _colours(self) -> tuple[Tensor, Tensor]:
+        """The affine map that best takes a latent to the mean colour of its pixels."""
+        corners = torch.rand(1, 3, 6, 6, generator=torch.Generator().manual_seed(0)) * 3 - 1.5
+        swatch = F.interpolate(corners, size=16 * self._vae_factor, mode="bilinear").clamp(-1, 1)
+        raw = self._encode(swatch.to(self.vae.device))[0].flatten(1).T.cpu()  # [256, channels]
+        colours = F.avg_pool2d(swatch, self._vae_factor)[0].flatten(1).T  # [256, 3]
+        # Channels that hold texture hardly vary on a swatch. The ridge keeps their weights small.
+        centred = raw - raw.mean(0)
+        gram = centred.T @ centred
+        ridge = 0.02 * gram.diagonal().mean() * torch.eye(len(gram))
+        weight = torch.linalg.solve(gram + ridge, centred.T @ colours).T  # [3, channels]
+        bias = colours.mean(0) - weight @ raw.mean(0)
+        return weight.to(self.vae.device), bias.to(self.vae.device)
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        return self.vae.encode(pixels.to(self.vae.dtype)).latent_dist.mode().float()
+
+    def _normalised(self, raw: Tensor) -> Tensor:
+        return (raw - self._mean) / self._std
+
+    def _raw(self, latents: Tensor) -> Tensor:
+        return latents * self._std + self._mean
+
+
+class PatchVae(Vae):
+    """FLUX.2's: each 2x2 patch becomes one latent, whose channels are standardised one by one."""
+
+    def __init__(self, vae: Any) -> None:
+        super().__init__(vae)
+        self.channels, self.factor = 4 * self.channels, 2 * self.factor
+        self._mean = vae.bn.running_mean.float()[:, None, None]
+        self._std = (vae.bn.running_var.float() + vae.config.batch_norm_eps).sqrt()[:, None, None]
+
+    def _normalised(self, raw: Tensor) -> Tensor:
+        return super()._normalised(F.pixel_unshuffle(raw, 2))
+
+    def _raw(self, latents: Tensor) -> Tensor:
+        return F.pixel_shuffle(super()._raw(latents), 2)

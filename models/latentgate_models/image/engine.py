@@ -1,0 +1,166 @@
+"""The image engine. Images of one size share each look at the network, whatever else differs."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from latentgate_models.contract import Card, Event, Failed, Job, LoadError
+from latentgate_models.contract.image import Picture, Preview, Progress
+from latentgate_models.image import batch, files, lora
+from latentgate_models.image.batch import Row
+from latentgate_models.image.families import Family, load_family
+from latentgate_models.image.guidance import TOWER, ClipGuide
+from latentgate_models.image.orders import Clerk, Order, identity
+from latentgate_models.image.parts import Parts
+from latentgate_models.image.samplers import SAMPLERS
+
+# What is drawn at once. Past about a megapixel a larger batch costs memory and gains no speed.
+MAX_ROWS = 32
+MAX_ROW_PIXELS = 2 * 1024 * 1024
+MAX_DECODE_PIXELS = 256 * 256  # of a batch for the VAE, whose activations are at full resolution
+
+NOT_FINITE = Failed(
+    422,  # not a 5xx, which clients retry: the same seed would fail the same way
+    "The image's values became infinite or NaN. Lower the guidance, or try another sampler.",
+    code="non_finite_image",
+)
+
+Events = Iterator[tuple[Order, Event]]
+
+
+class ImageEngine:
+    def __init__(
+        self, family: Family, guide: ClipGuide | None = None, adapters: Sequence[str] = ()
+    ) -> None:
+        self.family, self._guide = family, guide
+        self._clerk = Clerk(family, guide, adapters)
+        at_once = MAX_ROW_PIXELS // math.prod(family.sizes.native)
+        self.card = Card("image", min(max(at_once, 1), MAX_ROWS), adapters=tuple(adapters))
+        self._orders: dict[str, Order] = {}
+        self._waiting: deque[tuple[Order, int]] = deque()
+        self._rows: list[Row] = []
+
+    @torch.inference_mode()
+    def prepare(self, job: Job, log: Sequence[Event]) -> Order:
+        return self._clerk.take(job, log)
+
+    def add(self, prepared: Order) -> None:
+        self._orders[prepared.job.id] = prepared
+        indexes = range(prepared.request.n)
+        self._waiting += [(prepared, i) for i in indexes if (Picture, i) not in prepared.logged]
+
+    def cancel(self, job_id: str) -> None:
+        if order := self._orders.pop(job_id, None):
+            self._waiting = deque(entry for entry in self._waiting if entry[0] is not order)
+            self._rows = [row for row in self._rows if row.order is not order]
+
+    def room(self) -> int:
+        return max(self.card.capacity - len(self._orders), 0)
+
+    @torch.inference_mode()
+    def step(self) -> list[tuple[str, Event]]:
+        self._admit()
+        groups = defaultdict(list)
+        for row in self._rows:
+            groups[row.order.settings.size, row.order.adapter].append(row)
+        events = []
+        for rows in groups.values():
+            for order, event in self._advance(rows):
+                if order.job.id in self._orders and identity(event) not in order.logged:
+                    events.append((order.job.id, event))
+                    if isinstance(event, Failed):
+                        self.cancel(order.job.id)
+        self._rows = [row for row in self._rows if row.walk.step < row.walk.steps]
+        return events + self._close()
+
+    def _admit(self) -> None:
+        pixels = sum(math.prod(row.order.settings.size) for row in self._rows)
+        while self._waiting and len(self._rows) < MAX_ROWS:
+            pixels += math.prod(self._waiting[0][0].settings.size)
+            if self._rows and pixels > MAX_ROW_PIXELS:
+                break
+            self._rows.append(Row.start(self.family, *self._waiting.popleft()))
+
+    def _advance(self, rows: list[Row]) -> Events:
+        estimates = batch.estimate(self.family, self._guide, rows)
+        sound = _finite(torch.stack([estimate.clean for estimate in estimates]))
+        finished = []
+        for row, estimate, is_sound in zip(rows, estimates, sound, strict=True):
+            if not is_sound:
+                yield row.order, NOT_FINITE
+                continue
+            before = row.walk.step
+            row.walk = SAMPLERS[row.order.settings.sampler](row.walk, estimate)
+            if row.walk.step > before:
+                yield from self._report(row, estimate.clean)
+            if row.walk.step == row.walk.steps:
+                finished.append(row)
+        at_once = max(MAX_DECODE_PIXELS // math.prod(rows[0].order.settings.size), 1)
+        for start in range(0, len(finished), at_once):
+            yield from self._deliver(finished[start : start + at_once])
+
+    def _report(self, row: Row, clean: Tensor) -> Events:
+        request, step, steps = row.order.request, row.walk.step, row.walk.steps
+        if request.progress:
+            yield row.order, Progress(row.index, step, steps)
+        due = min(step * (request.partial_images + 1) // steps, request.partial_images)
+        if row.previews < due:
+            pixels = self.family.codec.preview(clean[None])[0]
+            data = files.write(pixels, request.output_format, request.output_compression)
+            for number in range(row.previews, due):
+                yield (
+                    row.order,
+                    Preview(row.index, number, (pixels.shape[2], pixels.shape[1]), data),
+                )
+            row.previews = due
+
+    def _deliver(self, rows: list[Row]) -> Events:
+        images = self.family.codec.decode(torch.stack([row.walk.x for row in rows]))
+        for row, pixels, is_sound in zip(rows, images, _finite(images), strict=True):
+            yield row.order, row.order.picture(row.index, pixels) if is_sound else NOT_FINITE
+
+    def _close(self) -> list[tuple[str, Event]]:
+        """Ends the jobs that have no image left to draw."""
+        busy = {row.order.job.id for row in self._rows} | {o.job.id for o, _ in self._waiting}
+        ended = [job_id for job_id in self._orders if job_id not in busy]
+        return [(job_id, self._orders.pop(job_id).done()) for job_id in ended]
+
+
+def _finite(images: Tensor) -> list[bool]:
+    return images.flatten(1).isfinite().all(1).tolist()
+
+
+def load_image_engine(
+    folder: Path, *, device: str = "cpu", loras: Mapping[str, Path] = {}
+) -> ImageEngine:
+    """The engine for a diffusers-layout checkpoint, with the LoRA adapters named in `loras`."""
+    try:
+        parts = Parts(folder, device)
+        family = load_family(parts)
+        for name, path in loras.items():
+            lora.attach(name, path, parts.networks)
+        guide = None
+        if (folder / TOWER).is_dir():
+            guide = ClipGuide(parts, family.readers[0], family.codec)
+        _try_out(family)
+    except LoadError:
+        raise
+    except Exception as error:  # the libraries report a damaged checkpoint in many ways
+        cause = str(error).strip().partition("\n")[0]
+        raise LoadError(f"{folder} did not load: {type(error).__name__}: {cause}") from error
+    return ImageEngine(family, guide, tuple(loras))
+
+
+@torch.inference_mode()
+def _try_out(family: Family) -> None:
+    """Parts that do not fit each other should stop the start, not the first request."""
+    if family.defaults.sampler not in (None, *SAMPLERS):
+        raise LoadError(f"generation_config.json must name one of {', '.join(SAMPLERS)}")
+    shape = family.codec.shape(family.sizes.smallest)
+    x = torch.zeros(1, *shape, device=family.device, dtype=family.dtype)
+    one = torch.ones(1, device=family.device)
+    family.codec.decode(family.predict(x, one, family.unprompted(), one).float())

@@ -1,0 +1,171 @@
+"""Turns a job into an order: checked, with its prompts and its upload encoded."""
+
+import json
+import threading
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+
+from torch import Tensor
+
+from latentgate_models.contract import Done, Event, Job, RequestError
+from latentgate_models.contract.image import ImageRequest, Picture, Preview, Progress
+from latentgate_models.image import files, lora
+from latentgate_models.image.edit import Edit
+from latentgate_models.image.families.base import Condition, Family
+from latentgate_models.image.guidance import ClipGuide
+from latentgate_models.image.limits import check_limits
+from latentgate_models.image.reader import Fit
+from latentgate_models.image.schedules import Path
+from latentgate_models.image.settings import Settings, settle
+from latentgate_models.image.uploads import read_upload
+
+CACHED_PROMPTS = 128
+
+
+@dataclass(frozen=True)
+class Order:
+    """What all the images of one job share."""
+
+    job: Job
+    request: ImageRequest
+    adapter: str | None
+    settings: Settings
+    tokens: int  # of each image
+    path: Path
+    prompt: Fit
+    negative_prompt: Fit | None
+    condition: Condition
+    contrast: Condition | None  # of the second pass, where classifier-free guidance needs one
+    target: Tensor | None  # of classifier guidance
+    edit: Edit | None
+    logged: frozenset[tuple[object, ...]]  # events that an earlier attempt wrote
+
+    def seed(self, index: int) -> int:
+        return (self.job.seed + index) % 2**63
+
+    def recipe(self, index: int) -> str:
+        """The body of a request that draws image `index` again."""
+        width, height = self.settings.size
+        fields = asdict(self.settings) | {
+            "model": self.job.model,
+            "prompt": self.prompt.kept,
+            "negative_prompt": self.negative_prompt and self.negative_prompt.kept,
+            "seed": self.seed(index),
+            "size": f"{width}x{height}",
+            "clip_guidance_scale": self.request.clip_guidance_scale or None,
+        }
+        return json.dumps({name: value for name, value in fields.items() if value is not None})
+
+    def picture(self, index: int, pixels: Tensor) -> Picture:
+        data = files.write(
+            self.edit.paste(pixels) if self.edit else pixels,
+            self.request.output_format,
+            self.request.output_compression,
+            self.recipe(index) if self.request.embed_settings else None,
+        )
+        return Picture(
+            index,
+            self.seed(index),
+            self.settings.size,
+            data,
+            truncated=self.prompt.cut,
+            truncated_negative=self.negative_prompt.cut if self.negative_prompt else None,
+            input_tokens=self.prompt.read,
+            output_tokens=self.tokens,
+        )
+
+    def done(self) -> Done:
+        return Done(self.prompt.read, self.request.n * self.tokens)
+
+
+def identity(event: Event) -> tuple[object, ...]:
+    """What makes two events of one job the same event."""
+    match event:
+        case Progress(index, number) | Preview(index, number):
+            return type(event), index, number
+        case Picture(index):
+            return Picture, index
+    return (type(event),)
+
+
+class Clerk:
+    """Takes orders, on another thread than the one that fills them."""
+
+    def __init__(self, family: Family, guide: ClipGuide | None, adapters: Sequence[str]) -> None:
+        self._family, self._guide, self._adapters = family, guide, adapters
+        self._encoded = lru_cache(CACHED_PROMPTS)(self._encode)
+        self._lock = threading.Lock()  # a tokenizer's padding and truncation are shared state
+
+    def take(self, job: Job, log: Sequence[Event]) -> Order:
+        request, family = job.request, self._family
+        if not isinstance(request, ImageRequest):
+            raise RequestError(
+                f"{job.model} makes images: call /v1/images/generations, or choose a text model.",
+                "model",
+            )
+        check_limits(request)
+        if request.clip_guidance_scale and self._guide is None:
+            raise RequestError(
+                "This model has no CLIP image tower. Omit clip_guidance_scale.",
+                "clip_guidance_scale",
+            )
+        settings, edit = self._settle(request)
+        adapter = job.model if job.model in self._adapters else None
+        with self._lock:
+            prompt = self._fit(request, request.prompt, "prompt")
+            negative = None
+            if request.negative_prompt:
+                negative = self._fit(request, request.negative_prompt, "negative_prompt")
+            condition, contrast = self._encoded(job.tenant, adapter, prompt.kept), None
+            if family.guidance == "classifier-free" and settings.guidance_scale > 1:
+                try:
+                    contrast = self._encoded(job.tenant, adapter, negative and negative.kept)
+                except RequestError as error:
+                    raise RequestError(str(error), "negative_prompt") from None
+            target = None
+            if self._guide and request.clip_guidance_scale:
+                target = self._guide.target(prompt.kept)
+        return Order(
+            job=job,
+            request=request,
+            adapter=adapter,
+            settings=settings,
+            tokens=family.tokens(settings.size),
+            path=settings.path(family),
+            prompt=prompt,
+            negative_prompt=negative,
+            condition=condition,
+            contrast=contrast,
+            target=target,
+            edit=edit,
+            logged=frozenset(map(identity, log)),
+        )
+
+    def _settle(self, request: ImageRequest) -> tuple[Settings, Edit | None]:
+        family = self._family
+        if request.image is None:
+            return settle(request, family, None), None
+        image, repaint = read_upload(request.image, "image"), None
+        settings = settle(request, family, image.size)
+        if request.mask is not None:
+            mask = read_upload(request.mask, "mask")
+            repaint = files.to_repaint(mask, image, settings.size).to(family.device)
+        pixels = files.to_pixels(image, settings.size).to(family.device)
+        return settings, Edit.of(family.codec, pixels, repaint)
+
+    def _fit(self, request: ImageRequest, text: str, param: str) -> Fit:
+        fit = self._family.fit(text)
+        if fit.cut is not None and not request.truncate_prompt:
+            raise RequestError(
+                f"{param} has {fit.tokens} tokens, but this model reads {fit.limit}. "
+                "Shorten it, or set truncate_prompt to true.",
+                param,
+                "context_length_exceeded",
+            )
+        return fit
+
+    def _encode(self, tenant: str, adapter: str | None, prompt: str | None) -> Condition:
+        """`tenant` is here for the cache's key, so that no one can time another's prompts."""
+        with lora.using(adapter):
+            return self._family.unprompted() if prompt is None else self._family.encode(prompt)

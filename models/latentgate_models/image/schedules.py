@@ -1,0 +1,176 @@
+"""Schedules: the levels that a sampler visits, from the noisiest to a clean image."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentgate_models.contract import LoadError
+from latentgate_models.image.denoiser import CLEAN, Level, Prediction
+
+Config = Mapping[str, Any]
+Shift = Callable[[int, int], float]  # (image tokens, steps) -> S
+
+PREDICTIONS: dict[str, Prediction] = {"epsilon": "noise", "v_prediction": "v", "sample": "clean"}
+# The sampler that stands in for each of diffusers' variance-preserving schedulers.
+SAMPLER_OF = {
+    "DDPMScheduler": "ddpm",
+    "EulerAncestralDiscreteScheduler": "ddpm",
+    "DDIMScheduler": "ddim",
+    "EulerDiscreteScheduler": "euler",
+    "HeunDiscreteScheduler": "heun",
+    "DPMSolverMultistepScheduler": "dpmpp_2m",
+    "DPMSolverSinglestepScheduler": "dpmpp_2m",
+    "DEISMultistepScheduler": "dpmpp_2m",
+    "LMSDiscreteScheduler": "dpmpp_2m",
+    "PNDMScheduler": "dpmpp_2m",
+    "UniPCMultistepScheduler": "dpmpp_2m",
+}
+UNSUPPORTED = (
+    *("thresholding", "invert_sigmas", "shift_terminal", "stochastic_sampling"),
+    *("use_exponential_sigmas", "use_beta_sigmas", "use_lu_lambdas", "use_flow_sigmas"),
+)
+
+
+@dataclass(frozen=True)
+class Path:
+    """One image's levels, and the choices that its checkpoint makes for samplers."""
+
+    levels: tuple[Level, ...]  # one more than there are steps
+    spread: float = 1.0  # standard deviation of x at the first level
+    clip: float | None = None  # DDPM and DDIM bound the clean estimate by this
+    wide: bool = False  # DDPM adds the forward step's variance, not the posterior's
+
+
+@dataclass(frozen=True)
+class Flow:
+    """The straight path: α = 1 − t and σ = t."""
+
+    shift: Shift = lambda tokens, steps: 1.0
+    last: float | None = None  # the last t before shifting, or None for 1 / steps
+    prediction: Prediction = "velocity"
+    sampler: str = "euler"
+
+    def path(self, steps: int, sampler: str, shift: float = 1.0) -> Path:
+        t = shifted(np.linspace(1, self.last or 1 / steps, steps), shift)
+        return Path((*(Level(1 - s, s, 1000 * s) for s in t.tolist()), CLEAN))
+
+
+@dataclass(frozen=True)
+class VariancePreserving:
+    """DDPM's chain, α² + σ² = 1. Each sampler visits the times that its diffusers twin does."""
+
+    ratios: NDArray[np.float64]  # σ / α at each training time
+    config: Config = field(default_factory=dict)
+    prediction: Prediction = "noise"
+    sampler: str = "ddpm"
+
+    def path(self, steps: int, sampler: str) -> Path:
+        config, table = self.config, np.arange(len(self.ratios))
+        ancestors = sampler in ("ddpm", "ddim")
+        spacing = config.get("timestep_spacing", "leading" if ancestors else "linspace")
+        times = self._times(steps, spacing, sampler)
+        ratios = np.interp(times, table, self.ratios)
+        if config.get("use_karras_sigmas"):
+            ends = self.ratios[[-1, 0]] if sampler == "dpmpp_2m" else ratios[[0, -1]]
+            ratios = np.linspace(ends[0] ** (1 / 7), ends[1] ** (1 / 7), steps) ** 7
+            times = np.interp(np.log(ratios), np.log(self.ratios), table)
+            times = times.round() if sampler == "dpmpp_2m" else times
+        levels = list(map(_preserving, ratios.tolist(), times.tolist()))
+        short = sampler == "ddim" and not config.get("set_alpha_to_one", True)
+        return Path(
+            (*levels, _preserving(float(self.ratios[0]), 0) if short else CLEAN),
+            spread=levels[0].sigma if sampler in ("euler", "heun") and spacing != "leading" else 1,
+            clip=config.get("clip_sample_range", 1.0) if config.get("clip_sample") else None,
+            wide=config.get("variance_type") == "fixed_large",
+        )
+
+    def _times(self, steps: int, spacing: str, sampler: str) -> NDArray[np.float64]:
+        total = len(self.ratios)
+        if spacing == "trailing":
+            return np.linspace(total, 0, steps, endpoint=False).round() - 1
+        # DPM-Solver's grid has one more point, which the clean image takes.
+        points = min(steps + (sampler == "dpmpp_2m"), total)
+        if spacing == "leading":
+            times = np.arange(points) * (total // points) + self.config.get("steps_offset", 0)
+        else:
+            times = np.linspace(0, total - 1, points)
+        times = np.minimum(times[::-1][:steps], total - 1.0)
+        return times if sampler in ("euler", "heun") else times.round()
+
+
+@dataclass(frozen=True)
+class VarianceExploding:
+    """α = 1, and σ falls geometrically. The network is told σ."""
+
+    sigma_min: float
+    sigma_max: float
+    prediction: Prediction = "score"
+    sampler: str = "euler_maruyama"
+
+    def path(self, steps: int, sampler: str) -> Path:
+        sigmas = np.geomspace(self.sigma_max, self.sigma_min, steps).tolist()
+        return Path((*(Level(1.0, σ, σ) for σ in sigmas), CLEAN), spread=self.sigma_max)
+
+
+Schedule = Flow | VariancePreserving | VarianceExploding
+
+
+def shifted(t: Any, shift: float) -> Any:
+    """Moves times towards pure noise (t = 1), where a larger image needs more of its steps."""
+    return shift * t / (1 + (shift - 1) * t)
+
+
+def shift_by_length(config: Config) -> Shift:
+    """FLUX.1's rule: log S grows linearly with the number of image tokens."""
+    low, high = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
+    base, top = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
+    return lambda tokens, steps: math.exp(base + (top - base) * (tokens - low) / (high - low))
+
+
+def read_flow(config: Config, native_tokens: int) -> Flow:
+    _check(config, "FlowMatchEulerDiscreteScheduler", "FlowMatchHeunDiscreteScheduler")
+    if config.get("use_karras_sigmas") or config.get("time_shift_type") == "linear":
+        raise LoadError("a flow scheduler with Karras sigmas or a linear shift is not supported")
+    sampler = "heun" if "Heun" in config["_class_name"] else "euler"
+    if config.get("use_dynamic_shifting"):
+        return Flow(shift_by_length(config), last=0.001, sampler=sampler)
+    fixed = config.get("shift", 1.0)
+    return Flow(
+        # Above the size it was trained at, S grows with the side of the image.
+        lambda tokens, steps: fixed * max(1, math.sqrt(tokens / native_tokens)),
+        last=shifted(0.001, fixed),
+        sampler=sampler,
+    )
+
+
+def read_diffusion(config: Config) -> VariancePreserving:
+    from diffusers import DDPMScheduler  # it knows every published table of betas
+
+    _check(config, *SAMPLER_OF)
+    if (kind := config.get("prediction_type", "epsilon")) not in PREDICTIONS:
+        raise LoadError(f"the scheduler's prediction_type {kind} is not supported")
+    table = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas")
+    chain = DDPMScheduler(
+        **{k: config[k] for k in (*table, "rescale_betas_zero_snr") if k in config}
+    )
+    signal = chain.alphas_cumprod.double().numpy().clip(min=2.0**-24)  # zero SNR has no finite σ/α
+    name = config["_class_name"]
+    config = {"clip_sample": name in ("DDPMScheduler", "DDIMScheduler"), **config}
+    return VariancePreserving(np.sqrt(1 / signal - 1), config, PREDICTIONS[kind], SAMPLER_OF[name])
+
+
+def _check(config: Config, *names: str) -> None:
+    if (name := config.get("_class_name")) not in names:
+        raise LoadError(f"the scheduler {name} is not supported here: use one such as {names[0]}")
+    for option in UNSUPPORTED:
+        if config.get(option):
+            raise LoadError(f"the scheduler's option {option} is not supported")
+
+
+def _preserving(ratio: float, time: float) -> Level:
+    alpha = 1 / math.hypot(1, ratio)
+    return Level(alpha, ratio * alpha, time)

@@ -1,0 +1,1 @@
+"""The recipe for the `demo` checkpoint: CLIP, then a VAE, then a flow-matching DiT."""
