@@ -41,7 +41,7 @@ class Vae(Codec):
     """Owns the scale and shift between a VAE's latents and a network's."""
 
     def __init__(self, vae: Any, shifted: bool = False) -> None:
-        self.vae, config = vae, vae.config
+        self.vae, config = vae.to(memory_format=torch.channels_last), vae.config
         self.channels = config.latent_channels
         self.factor = self._vae_factor = 2 ** (len(config.block_out_channels) - 1)
         self._mean = (config.shift_factor or 0.0) if shifted else 0.0

@@ -139,7 +139,7 @@ def load_image_engine(
 ) -> ImageEngine:
     """The engine for a diffusers-layout checkpoint, with the LoRA adapters named in `loras`."""
     try:
-        parts = Parts(folder, device)
+        parts = Parts(folder, device, adapted=bool(loras))
         family = load_family(parts)
         for name, path in loras.items():
             lora.attach(name, path, parts.networks)

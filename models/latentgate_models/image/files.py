@@ -25,7 +25,7 @@ def to_repaint(mask: Image.Image, image: Image.Image, size: Size) -> Tensor:
     """[1, height, width]: 1 where the mask is transparent, and 0 where it is opaque."""
     if mask.size != image.size:
         raise RequestError(
-            f"mask is {spell(mask.size)} but image is {spell(image.size)}. Make them the same size.",
+            f"mask is {spell(mask.size)} but image is {spell(image.size)}. Make them one size.",
             "mask",
         )
     alpha = np.array(ImageOps.fit(mask.getchannel("A"), size, Image.Resampling.BOX))

@@ -11,9 +11,10 @@ from latentgate_models.contract import LoadError
 
 
 class Parts:
-    def __init__(self, folder: Path, device: str) -> None:
+    def __init__(self, folder: Path, device: str, adapted: bool = False) -> None:
         self.folder = folder
         self.device = torch.device(device)
+        self.native = self.device.type == "cpu" and not adapted  # adapters hook into torch modules
         self.dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16
         self.index = self._json(folder / "model_index.json")
         self.networks: dict[str, torch.nn.Module] = {}  # all that were loaded, by name

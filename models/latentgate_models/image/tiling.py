@@ -1,85 +1,79 @@
-"""Decodes a large image in tiles, so that memory stays bounded and no seam shows.
+"""Decodes a large image in tiles, with no seams and a fraction of the memory.
 
-Tiles decoded apart disagree in brightness and colour, since attention and group norms see only
-their own tile. So the layers at latent resolution, which hold the attention and take little memory,
-see the whole image. The layers that upsample run tile by tile, and every tile uses the same group
-statistics: those of a mosaic of patches from all over the image.
+Tiles that go through the whole decoder apart disagree in brightness and colour, since each group
+norm sees only its own tile. Nor can a sample stand in for the image: these VAEs put up to a third
+of a group's variance into one spot. So the tiles, which are bands of rows, go through one
+convolution at a time. Between convolutions the image is kept in bf16, and measured exactly.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# In latents a side.
-TILE = 64
-MARGIN = 4  # around a tile: decoded, then dropped
-PATCH = 8
+TILE = 2**23  # values in a band: channels x rows x columns
+KEPT = torch.bfloat16  # fp16 would overflow in SDXL's VAE
 
 
-def decode_in_tiles(vae: Any, raw: Tensor, tile: int = TILE) -> Tensor:
+def decode_in_tiles(vae: Any, raw: Tensor) -> Tensor:
     """Pixels for one image's VAE latents, [1, channels, rows, columns]."""
-    decoder, (first, *later) = vae.decoder, vae.decoder.up_blocks
-    hidden = decoder.mid_block(decoder.conv_in((vae.post_quant_conv or nn.Identity())(raw)))
-    for resnet in first.resnets:
-        hidden = resnet(hidden, None)
-    upsample = nn.Sequential(
-        *first.upsamplers, *later, decoder.conv_norm_out, decoder.conv_act, decoder.conv_out
-    )
-    rows, columns, factor = *raw.shape[2:], 2 ** len(later)
-    pixels = raw.new_empty(1, 3, rows * factor, columns * factor)
-    with _first_statistics(upsample):
-        upsample(hidden[:, :, _spread(rows, tile)][..., _spread(columns, tile)])
-        for (y, y_kept, y_place), (x, x_kept, x_place) in product(
-            _tiles(rows, tile, factor), _tiles(columns, tile, factor)
-        ):
-            pixels[..., y_place, x_place] = upsample(hidden[..., y, x])[..., y_kept, x_kept]
-    return pixels
+    decoder, dtype = vae.decoder, raw.dtype
+    # At latent resolution the image is small, and attention must see all of it.
+    x = decoder.mid_block(decoder.conv_in((vae.post_quant_conv or nn.Identity())(raw)))
+    for block in decoder.up_blocks:
+        for resnet in block.resnets:
+            x = _resnet(resnet, x, dtype)
+        for upsampler in block.upsamplers or ():
+            x = _in_bands(upsampler, x, dtype=dtype)
+    norm = _measured(decoder.conv_norm_out, x)
+    last = partial(_convolve, norm, decoder.conv_act, decoder.conv_out)
+    return _in_bands(last, x, dtype=dtype, kept=dtype)
 
 
-def _tiles(length: int, tile: int, factor: int) -> Iterator[tuple[slice, slice, slice]]:
-    """Along one axis: the latents to decode, the pixels to keep, and their place in the image."""
-    for start in range(0, length, tile):
-        lead = min(start, MARGIN)
-        yield (
-            slice(start - lead, start + tile + MARGIN),
-            slice(lead * factor, (lead + tile) * factor),
-            slice(start * factor, (start + tile) * factor),
-        )
+def _resnet(resnet: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
+    first = partial(_convolve, _measured(resnet.norm1, x), resnet.nonlinearity, resnet.conv1)
+    inner = _in_bands(first, x, dtype=dtype)
+    second = partial(_convolve, _measured(resnet.norm2, inner), resnet.nonlinearity, resnet.conv2)
+    shortcut = resnet.conv_shortcut or nn.Identity()
+    return _in_bands(lambda inner, x: second(inner) + shortcut(x), inner, x, dtype=dtype)
 
 
-def _spread(length: int, total: int) -> list[int]:
-    """`total` positions along one axis, in evenly spaced runs of `PATCH`."""
-    if length <= total:
-        return list(range(length))
-    count = total // PATCH
-    starts = (int((i + 0.5) * length / count - PATCH / 2) for i in range(count))
-    return [start + offset for start in starts for offset in range(PATCH)]
+def _convolve(norm: Any, activation: Any, convolution: Any, x: Tensor) -> Tensor:
+    return convolution(activation(norm(x)))
 
 
-@contextmanager
-def _first_statistics(network: nn.Module) -> Iterator[None]:
-    """Each group norm measures its first input, and uses those statistics from then on."""
-    measured: dict[nn.Module, list[Tensor]] = {}
+def _in_bands(
+    layer: Callable[..., Tensor], *inputs: Tensor, dtype: torch.dtype, kept: torch.dtype = KEPT
+) -> Tensor:
+    """`layer(*inputs)`, for a layer that looks one row up and down and may enlarge the image."""
+    height, width = inputs[0].shape[2:]
+    rows, whole = _band_rows(inputs[0]), None
+    for top in range(0, height, rows):
+        above = min(top, 1)
+        band = layer(*(x[:, :, top - above : top + rows + 1].to(dtype) for x in inputs))
+        scale = band.shape[3] // width
+        if whole is None:
+            shape = 1, height * scale, width * scale, band.shape[1]  # so that a band is contiguous
+            whole = band.new_empty(shape, dtype=kept).permute(0, 3, 1, 2)
+        inside = band[:, :, above * scale : (above + rows) * scale]
+        whole[:, :, top * scale : (top + rows) * scale] = inside
+    assert whole is not None
+    return whole
 
-    def forward(norm: nn.GroupNorm, x: Tensor) -> Tensor:
-        if norm not in measured:
-            groups = x[0].unflatten(0, (norm.num_groups, -1))  # [groups, channels, height, width]
-            moments = torch.var_mean(groups, (1, 2, 3), correction=0)
-            measured[norm] = [each.repeat_interleave(groups.shape[1]) for each in moments]
-        variance, mean = measured[norm]
-        return F.batch_norm(x, mean, variance, norm.weight, norm.bias, eps=norm.eps)
 
-    norms = [layer for layer in network.modules() if isinstance(layer, nn.GroupNorm)]
-    for norm in norms:
-        vars(norm)["forward"] = partial(forward, norm)
-    try:
-        yield
-    finally:
-        for norm in norms:
-            del vars(norm)["forward"]
+def _measured(norm: nn.GroupNorm, x: Tensor) -> Callable[[Tensor], Tensor]:
+    """`norm`, for any band of `x`, with the statistics of all of `x`."""
+    sums = torch.zeros(2, x.shape[1], device=x.device)
+    for band in map(Tensor.float, x.split(_band_rows(x), 2)):
+        sums += torch.stack([band.sum((0, 2, 3)), band.square().sum((0, 2, 3))])
+    groups = (sums / x[0, 0].numel()).view(2, norm.num_groups, -1)
+    mean, square = groups.mean(2, keepdim=True).expand_as(groups).flatten(1)
+    moments = mean.to(norm.weight), (square - mean**2).clamp(min=0).to(norm.weight)
+    return lambda band: F.batch_norm(band, *moments, norm.weight, norm.bias, eps=norm.eps)
+
+
+def _band_rows(x: Tensor) -> int:
+    return max(TILE // (x.shape[1] * x.shape[3]), 1)

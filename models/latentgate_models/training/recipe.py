@@ -35,7 +35,7 @@ def train_demo(out: Path, work: Path, data: Path, steps: Steps | None = None) ->
     torch.manual_seed(0)
     dit = train_dit(fashion, tokenizer, clip, vae, steps.dit, work / "dit.pt")
 
-    clip.half()
+    # The towers stay in fp32: transformers would compute in their stored type, unlike diffusers.
     StableDiffusion3Pipeline(
         transformer=dit.half(),
         vae=vae.half().to(memory_format=torch.contiguous_format),

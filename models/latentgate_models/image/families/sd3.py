@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from latentgate_models.image.codec import Vae
 from latentgate_models.image.families.base import Condition, Defaults, Family, square
+from latentgate_models.image.native.mmdit import Mmdit
 from latentgate_models.image.parts import Parts
 from latentgate_models.image.reader import Reader
 from latentgate_models.image.schedules import read_flow
@@ -25,6 +26,8 @@ class Sd3(Family):
             length = self.defaults.max_sequence_length
             self.readers += (Reader(parts, "_3", transformers.T5EncoderModel, length),)
         config = self.network.config
+        if parts.native and config.qk_norm in (None, "rms_norm"):
+            self.network = Mmdit(self.network, torch.get_num_threads())
         self._width = config.joint_attention_dim
         patch = self.codec.factor * config.patch_size
         native = square(config.sample_size * self.codec.factor)

@@ -1,0 +1,74 @@
+"""Published checkpoints, against diffusers."""
+
+import diffusers as d
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.nn import functional as F
+
+from latentgate_models.checkpoint import locate
+from latentgate_models.image import samplers, tiling
+from latentgate_models.image.codec import Vae
+from latentgate_models.image.engine import load_image_engine
+from tests.image.drawing import distance, draw, scene
+
+
+@pytest.fixture(scope="module")
+def cifar():
+    return load_image_engine(locate("google/ddpm-cifar10-32"))
+
+
+@pytest.mark.parametrize(
+    ("sampler", "kind"),
+    [
+        (None, d.DDPMScheduler),
+        ("ddim", d.DDIMScheduler),
+        ("dpmpp_2m", d.DPMSolverMultistepScheduler),
+    ],
+)
+def test_cifar_matches_diffusers_schedulers(cifar, monkeypatch, sampler, kind):
+    scheduler = kind.from_pretrained(locate("google/ddpm-cifar10-32"))
+    pipeline = d.DDPMPipeline(cifar.family.network, scheduler)
+    theirs = pipeline(generator=torch.Generator().manual_seed(7), num_inference_steps=10).images[0]
+    # The same noise at each step: diffusers goes on drawing from the generator of the first.
+    generator = torch.Generator().manual_seed(7)
+    torch.randn(3, 32, 32, generator=generator)
+    monkeypatch.setattr(
+        samplers, "fresh_noise", lambda *_: torch.randn(3, 32, 32, generator=generator)
+    )
+    assert distance(draw(cifar, sampler=sampler, num_inference_steps=10), theirs) <= 1
+
+
+@pytest.fixture(scope="module")
+def decoded():
+    """A picture whose regions differ, as is hardest for tiles: its codec, latents and pixels."""
+    codec = Vae(d.AutoencoderKL.from_pretrained(locate("stabilityai/sd-vae-ft-mse")))
+    picture = Image.fromarray(scene(328, 256))
+    picture.paste(Image.effect_mandelbrot((150, 150), (-2, -1.5, 1, 1.5), 30), (160, 10))
+    picture.paste(Image.fromarray(scene(16, 16).repeat(2, 0)).resize((90, 120)), (20, 120))
+    with torch.inference_mode():
+        latents = codec.encode(
+            torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None] / 127.5 - 1
+        )
+        return codec, latents, codec.decode(latents).clamp(-1, 1)
+
+
+def decibels(ours, whole):
+    return (10 * torch.log10(4 / (ours.clamp(-1, 1) - whole).square().mean())).item()
+
+
+@torch.inference_mode()
+def test_tiled_decoding_is_within_35_db_of_whole(decoded, monkeypatch):
+    monkeypatch.setattr(tiling, "TILE", 2**20)
+    codec, latents, whole = decoded
+    tiled = tiling.decode_in_tiles(codec.vae, latents / codec.vae.config.scaling_factor)
+    print(f"tiled decoding: {decibels(tiled, whole):.1f} dB")
+    assert 35 < decibels(tiled, whole) < float("inf")
+
+
+@torch.inference_mode()
+def test_a_preview_looks_like_the_picture_scaled_down(decoded):
+    codec, latents, whole = decoded
+    print(f"preview: {decibels(codec.preview(latents), F.avg_pool2d(whole, 8)):.1f} dB")
+    assert decibels(codec.preview(latents), F.avg_pool2d(whole, 8)) > 18

@@ -1,0 +1,112 @@
+"""Samplers against closed forms."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from latentgate_models.image.denoiser import Estimate, Level
+from latentgate_models.image.samplers import SAMPLERS, Walk
+from latentgate_models.image.schedules import Flow, Path, VarianceExploding, read_diffusion
+
+WEIGHTS, MEANS, STDS = torch.tensor([[0.3, 0.7], [-1.0, 0.8], [0.2, 0.3]]).double()
+SCHEDULES = {
+    "flow": Flow(),
+    "preserving": read_diffusion({"_class_name": "EulerDiscreteScheduler"}),
+    "exploding": VarianceExploding(0.01, 80),
+}
+# α and σ as smooth functions of time, for measuring convergence.
+CURVES = {
+    "flow": lambda t: (1 - t, t),
+    "preserving": lambda t: (math.cos(t * math.pi / 2), math.sin(t * math.pi / 2)),
+    "exploding": lambda t: (1.0, 0.01 * 2000**t),
+}
+
+
+def components(level):
+    return torch.distributions.Normal(
+        level.alpha * MEANS, ((level.alpha * STDS) ** 2 + level.sigma**2).sqrt()
+    )
+
+
+def exact_output(kind, x, level):
+    """What a perfect network of this kind says about a Gaussian mixture."""
+    α, σ, parts = level.alpha, level.sigma, components(level)
+    shares = (WEIGHTS.log() + parts.log_prob(x[:, None])).softmax(1)
+    pull = (x[:, None] - parts.mean) / parts.variance
+    clean, noise = (shares * (MEANS + α * STDS**2 * pull)).sum(1), σ * (shares * pull).sum(1)
+    outputs = {"noise": noise, "score": -noise / σ, "clean": clean}
+    return (outputs | {"v": α * noise - σ * clean, "velocity": noise - clean})[kind]
+
+
+def sample(sampler, path, x, kind):
+    walk = Walk(x, path, seed=1)
+    while walk.step < walk.steps:
+        output = exact_output(kind, walk.x, walk.level)
+        walk = SAMPLERS[sampler](walk, Estimate.of(kind, output, walk.x, walk.level))
+    return walk.x
+
+
+def start(path, count):
+    """Evenly spread quantiles, so that ODE solvers show no sampling error."""
+    return path.spread * torch.special.ndtri((torch.arange(count).double() + 0.5) / count)
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_recovers_a_gaussian_mixture(sampler, name):
+    schedule = SCHEDULES[name]
+    path = schedule.path(600 if sampler == "langevin" else 200, sampler)  # its chain lags behind
+    x = sample(sampler, path, start(path, 3000), schedule.prediction)
+    mean = (WEIGHTS * MEANS).sum().item()
+    variance = (WEIGHTS * (STDS**2 + MEANS**2)).sum().item() - mean**2
+    assert x.mean().item() == pytest.approx(mean, abs=0.05)
+    assert x.var().item() == pytest.approx(variance, rel=0.07)
+    modes = x[x < -0.3], x[x >= -0.3]
+    assert [len(mode) / len(x) for mode in modes] == pytest.approx(WEIGHTS.tolist(), abs=0.03)
+    assert [mode.mean().item() for mode in modes] == pytest.approx(MEANS.tolist(), abs=0.03)
+    assert [mode.std().item() for mode in modes] == pytest.approx(STDS.tolist(), rel=0.1)
+
+
+@pytest.mark.parametrize("name", CURVES)
+@pytest.mark.parametrize(
+    ("sampler", "order"), [("euler", 1), ("ddim", 1), ("heun", 2), ("dpmpp_2m", 2)]
+)
+def test_order_of_convergence(sampler, order, name):
+    """In one dimension the exact flow keeps each point's quantile."""
+
+    def quantile(x, level):
+        return (WEIGHTS * components(level).cdf(x[:, None])).sum(1)
+
+    def error(steps):
+        levels = tuple(Level(*CURVES[name](t), t) for t in np.linspace(0.9, 0.1, steps + 1))
+        x = start(Path(levels, levels[0].sigma), 50)
+        end = sample(sampler, Path(levels), x, "noise")
+        return (quantile(end, levels[-1]) - quantile(x, levels[0])).abs().mean().item()
+
+    assert math.log2(error(80) / error(160)) == pytest.approx(order, abs=0.2)
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_kind_of_prediction_gives_the_same_sample(sampler, name):
+    levels = SCHEDULES[name].path(8, sampler).levels[1:]  # pure noise says nothing of the image
+    x = start(Path(levels), 20)
+    first, *rest = (
+        sample(sampler, Path(levels), x, kind)
+        for kind in ("noise", "score", "v", "velocity", "clean")
+    )
+    for other in rest:
+        torch.testing.assert_close(other, first)
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("steps", [1, 2, 3, 1000])
+def test_the_fewest_and_the_most_steps_end_among_the_data(sampler, name, steps):
+    path = SCHEDULES[name].path(steps, sampler)
+    x = sample(sampler, path, start(path, 3), SCHEDULES[name].prediction)
+    assert len(path.levels) == steps + 1
+    # Annealing cannot bridge levels that lie this far apart, but it must stay finite.
+    assert x.abs().max() < (math.inf if sampler == "langevin" and steps < 4 else 3)
