@@ -1,9 +1,11 @@
 """The `latentgate` command."""
 
 import inspect
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Annotated, Any, TypeVar, get_origin
 
 import typer
@@ -11,6 +13,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from latentgate import launch, logs
+from latentgate.bench import WORKLOADS, Target, prose
 from latentgate.settings import GatewaySettings, ServeSettings, Settings, WorkerSettings
 from latentgate_models.contract import LoadError
 
@@ -73,6 +76,38 @@ def _command(run: Callable[[S], None], settings: type[S], summary: str) -> None:
 _command(launch.serve, ServeSettings, "Run a gateway and a supervised worker for each model.")
 _command(launch.gateway, GatewaySettings, "Run the HTTP half of a cluster.")
 _command(launch.worker, WorkerSettings, "Run one model for a cluster.")
+
+
+@app.command()
+def bench(
+    urls: Annotated[list[str], typer.Argument(help="Servers to time, in turn.")],
+    model: Annotated[str | None, typer.Option(help="By default, each one's first.")] = None,
+    workload: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(WORKLOADS)}.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 3,
+    extra: Annotated[str, typer.Option(help="JSON fields to add to every request.")] = "{}",
+    api_key: Annotated[str, typer.Option(envvar="LATENTGATE_API_KEY")] = "none",
+) -> None:
+    """Time any OpenAI-compatible servers on the same prompts."""
+    if unknown := set(workload or []) - WORKLOADS.keys():
+        raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(WORKLOADS)}")
+    try:
+        targets = [Target(url, model, api_key, json.loads(extra)) for url in urls]
+        for target in targets:
+            target.chat("Warm up.", 8)
+        for name in workload or WORKLOADS:
+            texts = [prose() for _ in targets]
+            figures = [
+                [
+                    each.measure(WORKLOADS[name], text)
+                    for each, text in zip(targets, texts, strict=True)
+                ]
+                for _ in range(rounds)
+            ]
+            for url, own in zip(urls, zip(*figures, strict=True), strict=True):
+                spread = f"({min(own):.2f} to {max(own):.2f})"
+                typer.echo(f"{name:8} {median(own):8.2f} {WORKLOADS[name].unit} {spread}  {url}")
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"latentgate: {error}") from None
 
 
 @app.command()

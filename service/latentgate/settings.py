@@ -1,10 +1,11 @@
 """Every setting, once. The field `kv_cache_mb` is the flag `--kv-cache-mb` and the environment
 variable `LATENTGATE_KV_CACHE_MB`."""
 
+import re
 from ipaddress import ip_address
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, SecretStr, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DEFAULT_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "demo"]
@@ -35,6 +36,23 @@ class EngineSettings(Settings):
     )
     max_sequences: int = Field(64, ge=1, description="Text sequences that a worker runs at once.")
     step_tokens: int = Field(256, ge=1, description="Tokens computed in one step.")
+    speculate: bool = Field(True, description="Check guessed tokens ahead; the output is the same.")
+    quantize: Literal["none", "int8"] = Field("none", description="`int8` text weights are lossy.")
+    lora: Names = Field(
+        [], description="NAME=PATH of an adapter; with several models, NAME=PATH=MODEL. Repeatable."
+    )
+
+    @field_validator("lora")
+    @classmethod
+    def _named(cls, entries: list[str]) -> list[str]:
+        if not all(re.fullmatch("[^=]+(=[^=]+){1,2}", entry) for entry in entries):
+            raise ValueError("write NAME=PATH, or NAME=PATH=MODEL")
+        return entries
+
+    def adapters(self, model: str) -> dict[str, str]:
+        """Name -> path, of the adapters for `model`."""
+        entries = (entry.split("=") for entry in self.lora)
+        return {name: path for name, path, *base in entries if base in ([], [model])}
 
 
 class HttpSettings(Settings):
@@ -79,6 +97,13 @@ class WorkerSettings(EngineSettings):
 class ServeSettings(HttpSettings, EngineSettings):
     redis_url: SecretStr | None = Field(None, description="Without one, jobs are kept in memory.")
     model: Names = Field(DEFAULT_MODELS, description="A hub id, a folder or `demo`. Repeatable.")
+
+    @model_validator(mode="after")
+    def _each_adapter_has_one_base(self) -> Self:
+        names = [name for model in self.model for name in self.adapters(model)]
+        if sorted(names) != sorted(entry.partition("=")[0] for entry in self.lora):
+            raise ValueError(f"write each --lora as NAME=PATH=MODEL, with MODEL among {self.model}")
+        return self
 
 
 def _is_loopback(host: str) -> bool:

@@ -72,7 +72,11 @@ def test_rowwise_operations(width):
     turns = torch.randn(40, 2, width // 2)
 
     def run(ops):
-        normed, gated, taken = torch.empty_like(x), torch.empty(5, width // 2), torch.empty(2, width)
+        normed, gated, taken = (
+            torch.empty_like(x),
+            torch.empty(5, width // 2),
+            torch.empty(2, width),
+        )
         batch = ops.batch([Span([0] * 3, 7, [0], 1), Span([0] * 2, 0, [1], 1)])
         ops.norm(x, weight, 1e-5, normed)
         ops.rotary(normed[:, :2], turns, batch)
@@ -143,7 +147,16 @@ def test_sampling(size, temperature, top_k, top_p, min_p, edited, masked):
     edits = Edits(tokens, np.float32([1, 2, 0.5, 1]), np.float32([8, 0, 1, -np.inf]))
     allowed = rng.integers(-(2**31), 2**31, math.ceil(size / 32), np.int32) | 3
     draws = [
-        Draw(i % 2, u, temperature, top_k, top_p, min_p, edits if edited and i else None, allowed if masked and i != 1 else None)
+        Draw(
+            i % 2,
+            u,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            edits if edited and i else None,
+            allowed if masked and i != 1 else None,
+        )
         for i, u in enumerate(rng.random(6).astype(np.float32).tolist())
     ]
     before = logits.clone()

@@ -90,8 +90,11 @@ class Ops(Protocol):
     dtype: torch.dtype  # of activations and the KV cache
     device: torch.device
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
-        """Take over [columns, depth], or [experts, columns, depth], for `linear` and `embed`."""
+    def pack(self, weight: Tensor, bias: Tensor | None = None, exact: bool = False) -> Weight:
+        """Take over [columns, depth], or [experts, columns, depth], for `linear` and `embed`.
+
+        An `exact` weight is never quantized.
+        """
 
     def pages(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
         """An empty KV cache: [layers, count, ...]."""
@@ -124,7 +127,14 @@ class Ops(Protocol):
         """Rotate the halves of [rows, heads, head_dim] in place by [position, (cos, sin), half]."""
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, pages: Tensor, batch: Batch, how: Attention, out: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        pages: Tensor,
+        batch: Batch,
+        how: Attention,
+        out: Tensor,
     ) -> None:
         """Store every row's k and v in one layer's `pages`, then attend: [rows, heads, head_dim].
 

@@ -19,7 +19,7 @@ class ReferenceOps:
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = torch.device(device), dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, exact: bool = False) -> Weight:
         weight = weight.to(self.device, self.dtype)
         return weight, None if bias is None else bias.to(weight)
 
@@ -36,7 +36,9 @@ class ReferenceOps:
             first, end = len(positions), span.start + len(span.tokens)
             positions += range(span.start, end)
             outputs += range(len(positions) - span.outputs, len(positions))
-            slots = torch.tensor(span.pages)[:, None] * self.page_size + torch.arange(self.page_size)
+            slots = torch.tensor(span.pages)[:, None] * self.page_size + torch.arange(
+                self.page_size
+            )
             plan.append((slice(first, len(positions)), slots.flatten()[:end].to(self.device)))
         return Batch(len(positions), self._indices(positions), self._indices(outputs), plan, None)
 
@@ -64,7 +66,14 @@ class ReferenceOps:
         x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, pages: Tensor, batch: Batch, how: Attention, out: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        pages: Tensor,
+        batch: Batch,
+        how: Attention,
+        out: Tensor,
     ) -> None:
         cache = pages.flatten(0, 1)  # [slots, (k, v), kv_heads, head_dim]
         for rows, slots in batch.plan:
@@ -82,7 +91,9 @@ class ReferenceOps:
             out[rows] = torch.einsum("hqk,khd->qhd", (scores - total).exp().to(values), values)
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
-        shares, chosen = functional.linear(x, *experts.router).float().softmax(-1).topk(experts.chosen)
+        shares, chosen = (
+            functional.linear(x, *experts.router).float().softmax(-1).topk(experts.chosen)
+        )
         if experts.normalize:
             shares /= shares.sum(-1, keepdim=True)
         for expert in chosen.unique().tolist():
@@ -92,7 +103,9 @@ class ReferenceOps:
             out.index_add_(0, rows, result.to(out))
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return [_sample(logits[draw.row].to("cpu", torch.float32, copy=True), draw) for draw in draws]
+        return [
+            _sample(logits[draw.row].to("cpu", torch.float32, copy=True), draw) for draw in draws
+        ]
 
     def score(self, logits: Tensor, rows: list[int], tokens: list[int], top: int) -> list[Score]:
         logprobs = logits[rows].float().log_softmax(-1)

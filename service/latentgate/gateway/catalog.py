@@ -40,6 +40,6 @@ class Catalog:
             raise RequestError(message, "model", "model_not_found", 404)
         card = known[name].card
         if kind and card and card.kind != kind:
-            message = f"{name!r} makes {card.kind} output, and this endpoint needs a {kind} model."
+            message = f"This endpoint is for {kind} models, and {name!r} is for {card.kind}."
             raise RequestError(message, "model")
         return known[name]

@@ -118,4 +118,6 @@ def attend(
                 times_panel(weights, values[page, kv_head, panel], target, True, following)
 
     for row in range(len(rows)):
-        scale(sums[row], 1 / states[row, 1], out[first + row // group, kv_head * group + row % group])
+        scale(
+            sums[row], 1 / states[row, 1], out[first + row // group, kv_head * group + row % group]
+        )

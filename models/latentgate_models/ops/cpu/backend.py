@@ -49,16 +49,16 @@ class CpuOps:
         self._recording: Program | None = None
         self._sums = self._space.array("sums", self._crew.threads, product.BLOCK_ROWS, PANEL)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, exact: bool = False) -> Packed:
         weight = weight.detach().reshape(-1, *weight.shape[-2:])
         experts, columns, depth = weight.shape
         affine = torch.ones(experts, 2, columns)
         affine[:, 1] = 0 if bias is None else bias.detach()
-        dtype = torch.int8 if self._int8 else weight.dtype
+        dtype = torch.int8 if self._int8 and not exact else weight.dtype
         panels = self._weights.zeros((experts, math.ceil(columns / PANEL), depth, PANEL), dtype)
         for start in range(0, columns, 32 * PANEL):  # in slices, so that temporaries stay small
             part = weight[:, start : start + 32 * PANEL]
-            if self._int8:  # symmetric, with a scale for each column
+            if dtype == torch.int8:  # symmetric, with a scale for each column
                 scales = part.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / 127
                 affine[:, 0, start : start + 32 * PANEL] = scales[..., 0]
                 part = (part / scales).round()
@@ -128,7 +128,14 @@ class CpuOps:
         self._launch(rowwise.rotary, batch.rows, x, turns, batch.positions)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, pages: Tensor, batch: Batch, how: Attention, out: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        pages: Tensor,
+        batch: Batch,
+        how: Attention,
+        out: Tensor,
     ) -> None:
         cache = pages.numpy()
         count, kv_heads, _, width, _ = cache.shape
@@ -148,7 +155,10 @@ class CpuOps:
         (rows, width), inner = x.shape, experts.down.panels.shape[2]
         pairs, floats = rows * experts.chosen, self._space.array
         ints = partial(floats, dtype=np.int32)
-        logits, shares = floats("router", rows, experts.count), floats("shares", rows, experts.chosen)
+        logits, shares = (
+            floats("router", rows, experts.count),
+            floats("shares", rows, experts.chosen),
+        )
         chosen, sources = ints("chosen", rows, experts.chosen), ints("sources", pairs)
         groups = ints("groups", min(experts.count, pairs), 3)
         sorted_rows = floats("sorted", pairs, width)
@@ -173,12 +183,12 @@ class CpuOps:
                 mask = len(masks)
                 masks.append(draw.allowed)
             whole.append((draw.row, draw.top_k, start, end, mask, 0))
-        table = np.array(whole, np.int32)
+        table = np.array(whole, np.int32).reshape(-1, 6)
         real = np.array([(d.uniform, d.temperature, d.top_p, d.min_p) for d in draws], np.float32)
         joined: Any = map(np.concatenate, zip(*edits, strict=True))
         self._launch(
             sampling.sample,
-            *(len(draws), logits, table, real),
+            *(len(draws), logits, table, real.reshape(-1, 4)),
             *(joined if edits else (NO_INTS, NO_FLOATS, NO_FLOATS)),
             np.stack(masks) if masks else NO_INTS[None],
             self._vocabulary_rows(logits),
@@ -198,7 +208,9 @@ class CpuOps:
     def _vocabulary_rows(self, logits: Tensor) -> np.ndarray:
         return self._space.array("vocabulary", self._crew.threads, 2, logits.shape[1])
 
-    def _grouped(self, x: Argument, groups: np.ndarray, weight: Packed, out: Argument, add: bool) -> None:
+    def _grouped(
+        self, x: Argument, groups: np.ndarray, weight: Packed, out: Argument, add: bool
+    ) -> None:
         tasks = len(groups) * weight.panels.shape[1]
         self._launch(product.linear, tasks, x, groups, *weight, out, add, self._sums)
 

@@ -2,7 +2,17 @@
 
 import numpy as np
 
-from latentgate_models.ops.cpu.vector import LANES, Array, exp, fma, load, scale, splat, store, total
+from latentgate_models.ops.cpu.vector import (
+    LANES,
+    Array,
+    exp,
+    fma,
+    load,
+    scale,
+    splat,
+    store,
+    total,
+)
 
 
 def norm(row: int, _: int, x: Array, weight: Array, eps: float, out: Array) -> None:

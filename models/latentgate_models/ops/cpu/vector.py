@@ -29,7 +29,14 @@ FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
 INFINITY = np.float32(np.inf)
 
 # For a kernel's helpers. Kernels allocate nothing, so arrays need no reference counts.
-helper = partial(numba.njit, _nrt=False, error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+helper = partial(
+    numba.njit,
+    _nrt=False,
+    error_model="numpy",
+    forceinline=True,
+    no_cpython_wrapper=True,
+    no_cfunc_wrapper=True,
+)
 
 
 class _VectorType(types.Type):
@@ -113,7 +120,9 @@ def if_bit(_: Any, bits: Any, then: Any, otherwise: Any) -> Any:
 @intrinsic
 def _as_exponent(_: Any, x: Any) -> Any:
     """The float whose exponent field is the low bits of `x`."""
-    return _lanewise(lambda b, x: b.bitcast(b.shl(b.bitcast(x, WORDS), WORDS([23] * LANES)), FLOATS), x)
+    return _lanewise(
+        lambda b, x: b.bitcast(b.shl(b.bitcast(x, WORDS), WORDS([23] * LANES)), FLOATS), x
+    )
 
 
 def _fold(combine: Callable[..., ir.Value]) -> Any:

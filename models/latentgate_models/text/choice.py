@@ -1,0 +1,73 @@
+"""One continuation of one prompt. Feeding its tokens to `accept` again rebuilds all its state."""
+
+import codecs
+from dataclasses import dataclass, field
+
+from latentgate_models.contract.text import Delta, Echo, FinishReason, Logprob, TextRequest
+from latentgate_models.ops import Draw, Score
+from latentgate_models.text.grammar import Constraint
+from latentgate_models.text.sampling import Sampler
+from latentgate_models.text.scheduler import Sequence
+from latentgate_models.text.transcript import Transcript
+from latentgate_models.text.vocabulary import Vocabulary
+
+NEVER = -9999.0  # the logprob of an impossible token, since JSON has no infinity
+
+
+@dataclass(eq=False)
+class Choice:
+    job_id: str
+    index: int
+    request: TextRequest
+    adapter: str | None
+    vocabulary: Vocabulary
+    sequence: Sequence
+    sampler: Sampler
+    constraint: Constraint
+    transcript: Transcript
+    limit: int
+    ends: frozenset[int]
+    hidden: frozenset[int]  # tokens that add no text
+    echo: Echo | None  # until it is sent
+    generated: int = 0
+    finish: FinishReason | None = None
+    offset: int = 0  # characters before the next token
+    _characters: codecs.IncrementalDecoder = field(
+        default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
+    )
+
+    def draw(self, row: int) -> Draw:
+        return self.sampler.draw(row, self.constraint.allowed())
+
+    def accept(self, token: int | None, score: Score | None = None) -> Delta:
+        if token is None:
+            self.finish = "length"
+            return Delta(self.index, None, finish=self.finish)
+        self.generated += 1
+        self.sequence.tokens.append(token)
+        self.sampler.accept(token)
+        if token not in self.ends:
+            self.constraint.accept(token)
+        ended = token in self.ends or self.constraint.complete
+        last = ended or self.generated == self.limit
+        piece = b"" if token in self.hidden else self.vocabulary.pieces[token]
+        parts = self.transcript.feed(piece, last, self.generated >= self.request.min_tokens)
+        if self.transcript.stopped:
+            self.finish = "stop"
+        elif ended:
+            self.finish = "tool_calls" if self.transcript.calls else "stop"
+        elif last:
+            self.finish = "length"
+        logprob = None if self.request.logprobs is None else self.describe(token, score)
+        return Delta(self.index, token, *parts, logprob, self.finish)
+
+    def describe(self, token: int, score: Score | None) -> Logprob:
+        """Call it for each reported token in turn: it counts characters."""
+        pieces, offset = self.vocabulary.pieces, self.offset
+        self.offset += len(self._characters.decode(pieces[token]))
+        if not score:
+            return Logprob(pieces[token], None, offset=offset)
+        top = [(pieces[other], max(value, NEVER)) for other, value in score.top]
+        return Logprob(
+            pieces[token], max(score.logprob, NEVER), top[: self.request.logprobs], offset
+        )

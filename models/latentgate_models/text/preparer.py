@@ -1,0 +1,186 @@
+"""Checks a job against the model and builds its choices, away from the stepping thread."""
+
+from collections.abc import Collection, Iterator
+from collections.abc import Sequence as Series
+from dataclasses import dataclass, field
+
+import msgspec
+
+from latentgate_models.contract import Done, Event, Job, RequestError
+from latentgate_models.contract.text import (
+    Chat,
+    Delta,
+    Echo,
+    Json,
+    Prompt,
+    TextRequest,
+    Tokenized,
+    TokenizeRequest,
+)
+from latentgate_models.text.chat import ChatTemplate
+from latentgate_models.text.choice import Choice
+from latentgate_models.text.dialects import END_THINK, THINK
+from latentgate_models.text.grammar import constrain
+from latentgate_models.text.sampling import Sampler
+from latentgate_models.text.scheduler import Sequence
+from latentgate_models.text.transcript import Calling, Transcript, Watch
+from latentgate_models.text.vocabulary import Vocabulary
+
+MAX_TOKENIZED_BYTES = 1 << 20  # of a text for /tokenize, where no context length limits it
+
+
+@dataclass
+class Generation:
+    job_id: str
+    choices: list[Choice] = field(default_factory=list)
+    ready: list[Event] = field(default_factory=list)  # events that need no model
+
+    def done(self) -> Done:
+        """A prompt counts once, however many choices continue it."""
+        firsts = [choice for choice in self.choices if choice.index % choice.request.n == 0]
+        prompts = [(len(c.sequence.tokens) - c.generated, c.sequence.reused or 0) for c in firsts]
+        return Done(
+            input_tokens=sum(length for length, _ in prompts),
+            output_tokens=sum(choice.generated for choice in self.choices),
+            cached_tokens=sum(map(min, prompts)),
+        )
+
+
+class Preparer:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        context_length: int,
+        defaults: Json,
+        adapters: Collection[str] = (),
+    ) -> None:
+        """`defaults` is the checkpoint's generation config."""
+        self.context_length, self.adapters = context_length, tuple(adapters)
+        self._vocabulary, self._defaults = vocabulary, defaults
+        self._template = ChatTemplate(vocabulary)
+
+    def prepare(self, job: Job, log: Series[Event]) -> Generation:
+        if isinstance(job.request, TokenizeRequest):
+            answered = any(isinstance(event, Tokenized) for event in log)
+            return Generation(job.id, ready=[] if answered else [self._tokenize(job, job.request)])
+        if not isinstance(request := job.request, TextRequest):
+            raise RequestError(f"{job.model!r} is a text model.", "model")
+        self._vocabulary.check(request.sampling.logit_bias, "logit_bias")
+        self._vocabulary.check(request.stop_token_ids, "stop_token_ids")
+        choices = [c for i in range(len(request.prompts)) for c in self._choices(job, request, i)]
+        generation = Generation(job.id, choices)
+        for event in log:
+            if isinstance(event, Delta):
+                choices[event.choice].accept(event.token)
+            elif isinstance(event, Echo):
+                choices[event.choice].echo = choices[event.choice].sequence.scoring = None
+        for choice in choices:
+            if choice.sequence.scoring is None:
+                if choice.echo:
+                    generation.ready.append(choice.echo)
+                if not choice.limit and not choice.finish:
+                    generation.ready.append(choice.accept(None))
+        return generation
+
+    def _tokenize(self, job: Job, request: TokenizeRequest) -> Tokenized:
+        if (size := _size(request.prompt)) > MAX_TOKENIZED_BYTES:
+            message = f"The input has {size} bytes, over the limit of {MAX_TOKENIZED_BYTES}."
+            raise RequestError(message, "prompt")
+        tokens = self._encode(job, request.prompt, request.add_special_tokens, "tokens")
+        return Tokenized(tokens, self._vocabulary.decode(tokens), self.context_length)
+
+    def _encode(
+        self, job: Job, prompt: Prompt, special: bool = True, name: str = "prompt"
+    ) -> list[int]:
+        if isinstance(prompt, Chat):
+            tokens = self._template.encode(prompt, job.created)
+        else:
+            tokens = self._vocabulary.encode(prompt, special) if isinstance(prompt, str) else prompt
+        self._vocabulary.check(tokens, name)
+        return tokens
+
+    def _fit(self, job: Job, prompt: Prompt, max_tokens: int | None) -> tuple[list[int], int]:
+        """The prompt's tokens, and how many may follow."""
+        context, name = self.context_length, "messages" if isinstance(prompt, Chat) else "prompt"
+        # Tokenizing megabytes takes seconds, so what cannot fit is refused by its size.
+        if (size := _size(prompt)) > max(context * self._vocabulary.longest_piece, 1 << 16):
+            problem = f"the prompt's {size} bytes cannot fit. Shorten it"
+        elif not (tokens := self._encode(job, prompt)):
+            raise RequestError("The prompt is empty: give it at least one token.", name)
+        elif len(tokens) + (1 if max_tokens is None else max_tokens) <= context:
+            return tokens, context - len(tokens) if max_tokens is None else max_tokens
+        elif len(tokens) >= context:
+            problem = f"the prompt has {len(tokens)} tokens. Shorten it"
+        else:
+            problem = (
+                f"the prompt has {len(tokens)} tokens and `max_tokens` is {max_tokens}. "
+                f"Shorten it, or set `max_tokens` to {context - len(tokens)} or less"
+            )
+        message = f"This model's maximum context length is {context} tokens, but {problem}."
+        raise RequestError(message, name, "context_length_exceeded")
+
+    def _choices(self, job: Job, request: TextRequest, number: int) -> Iterator[Choice]:
+        vocabulary, dialect = self._vocabulary, self._template.dialect
+        prompt, schema = request.prompts[number], request.json_schema
+        if isinstance(prompt, Chat) and request.tool_choice.mode == "none":
+            prompt = msgspec.structs.replace(prompt, tools=[])
+        tokens, limit = self._fit(job, prompt, request.max_tokens)
+        tools = prompt.tools if isinstance(prompt, Chat) else []
+        thought = self._thought(tokens) if isinstance(prompt, Chat) else None
+        constraint = constrain(vocabulary, schema, tools, request.tool_choice, dialect, thought)
+        triggers = dialect.triggers(tool["function"]["name"] for tool in tools)
+
+        ends = frozenset(request.stop_token_ids) | (
+            set() if request.ignore_eos else vocabulary.ends
+        )
+        markup = (repr(dialect) if tools else "") + (THINK + END_THINK if thought else "")
+        shown = {token for text, token in vocabulary.added.items() if text in markup}
+        hidden = (vocabulary.special | vocabulary.ends) - shown | ends
+        adapter = job.model if job.model in self.adapters else None
+        echo = None
+        if request.echo:
+            echo = prompt if isinstance(prompt, str) else vocabulary.decode(tokens)
+        scoring = 0 if request.echo and request.logprobs is not None else None
+
+        for index in range(number * request.n, (number + 1) * request.n):
+            own = constraint.fork()
+            trigger = Watch(triggers, only_first=schema is not None or not dialect.marker)
+            yield Choice(
+                job.id,
+                index,
+                request,
+                adapter,
+                vocabulary,
+                Sequence(tokens.copy(), repr((job.tenant, adapter)), scoring),
+                Sampler(
+                    request.sampling,
+                    self._defaults,
+                    (job.seed, index),
+                    tokens,
+                    ends,
+                    request.min_tokens,
+                ),
+                own,
+                Transcript(
+                    request.stop,
+                    thought,
+                    Calling(dialect, trigger, own.begin_calls) if tools else None,
+                    drop_space=vocabulary.adds_space and isinstance(prompt, Chat),
+                ),
+                limit,
+                ends,
+                hidden,
+                None if echo is None else Echo(index, echo),
+                offset=len(echo or ""),
+            )
+
+    def _thought(self, prompt: list[int]) -> str | None:
+        """Whether the template left the model's reasoning open, or left opening it to the model."""
+        ending = self._vocabulary.decode(prompt[-8:]).rstrip()
+        if not self._template.thinks or ending.endswith(END_THINK):
+            return None
+        return "open" if ending.endswith(THINK) else "possible"
+
+
+def _size(prompt: Prompt) -> int:
+    return len(prompt.encode() if isinstance(prompt, str) else msgspec.json.encode(prompt))

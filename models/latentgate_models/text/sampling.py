@@ -1,0 +1,75 @@
+"""A choice's sampling settings, noise and penalties."""
+
+import struct
+from collections import Counter
+from collections.abc import Collection
+from hashlib import blake2b
+
+import numpy as np
+from msgspec import structs
+
+from latentgate_models.contract.text import Json, Sampling
+from latentgate_models.ops import Draw, Edits
+
+NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """Noise in [0, 1) that depends on nothing else, and is exact in float32."""
+    digest = blake2b(struct.pack("<3q", seed, choice, position), digest_size=3).digest()
+    return int.from_bytes(digest) / 2**24
+
+
+class Sampler:
+    def __init__(
+        self,
+        asked: Sampling,
+        defaults: Json,
+        key: tuple[int, int],
+        prompt: list[int],
+        banned: Collection[int],
+        banned_until: int,
+    ) -> None:
+        """`key` is (seed, choice). `banned` cannot be among the first `banned_until` tokens."""
+        layers = structs.asdict(asked), defaults, NEUTRAL
+        *self._filters, self._penalty = (
+            next(layer[name] for layer in layers if layer.get(name) is not None)
+            for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        )
+        self._asked, self._key = asked, key
+        self._banned, self._banned_until = set(banned if banned_until else ()), banned_until
+        self._penalizes = self._penalty != 1 or asked.presence_penalty or asked.frequency_penalty
+        self._position = 0
+        self._counts: Counter[int] = Counter()  # of generated tokens
+        self._seen = set(prompt if self._penalty != 1 else ())
+        self._slots: dict[int, int] = {}  # each edited token's place in `_edits`
+        self._edits = Edits(np.empty(64, np.int32), *np.empty((2, 64), np.float32))
+        for token in self._seen | self._banned | asked.logit_bias.keys():
+            self._edit(token)
+
+    def draw(self, row: int, allowed: np.ndarray | None) -> Draw:
+        count = len(self._slots)
+        edits = Edits(*(part[:count] for part in self._edits)) if count else None
+        temperature, top_k, top_p, min_p = self._filters
+        noise = uniform(*self._key, self._position)
+        return Draw(row, noise, temperature, top_k, top_p, min_p, edits, allowed)
+
+    def accept(self, token: int) -> None:
+        self._position += 1
+        if self._penalizes:
+            self._counts[token] += 1
+            self._seen.add(token)
+            self._edit(token)
+        while self._banned and self._position >= self._banned_until:
+            self._edit(self._banned.pop())
+
+    def _edit(self, token: int) -> None:
+        slot, asked = self._slots.setdefault(token, len(self._slots)), self._asked
+        if slot == len(self._edits.tokens):
+            self._edits = Edits(*(np.resize(part, 2 * slot) for part in self._edits))
+        bias = asked.logit_bias.get(token, 0.0)
+        if count := self._counts[token]:
+            bias -= asked.presence_penalty + asked.frequency_penalty * count
+        self._edits.tokens[slot] = token
+        self._edits.penalty[slot] = self._penalty if token in self._seen else 1
+        self._edits.bias[slot] = -np.inf if token in self._banned else bias

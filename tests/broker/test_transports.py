@@ -1,0 +1,151 @@
+"""One contract, on Redis and on the local transport as a worker reaches it."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from latentgate.broker.local import LocalTransport
+from latentgate.broker.redis import RedisTransport
+from latentgate.broker.transport import CHANGES, Claim, Entries, Hold, Ticket, arrivals
+from tests.processes import eventually
+
+
+@pytest.fixture(scope="module")
+def redis(module_cluster):
+    return module_cluster.redis()
+
+
+@pytest.fixture(params=["redis", "local"])
+def transport(request, redis):
+    redis.client.flushall()
+    return RedisTransport(redis.url) if request.param == "redis" else LocalTransport().share()()
+
+
+def submit(transport, job_id, tenant="", limit=100, deadline=60.0, patience=60.0, keep=60.0):
+    ticket = Ticket(job_id, "org/m", tenant, f"job é {job_id}", "reply", deadline, patience, keep)
+    return transport.submit(ticket, limit)
+
+
+def claim(transport, token="t", lease=60.0):
+    return transport.claim("org/m", token, lease)
+
+
+def test_a_job_from_start_to_end(transport):
+    assert submit(transport, "a")
+    assert transport.find("a") == ("job é a", "reply")
+    assert transport.backlog("org/m") == (1, 0)
+    assert transport.claim("other", "t", 60) is None
+    assert claim(transport) == Claim("a", "job é a", 0, [])
+    assert transport.backlog("org/m") == (0, 1)
+    assert transport.append([Entries(Hold("a", "t"), 0, ["1", "2", "3"], True)]) == []
+    assert transport.read([("a", 0), ("b", 0), ("a", 2), ("a", 3)], 2) == [
+        ["1", "2"],
+        None,
+        ["3"],
+        [],
+    ]
+    assert transport.backlog("org/m") == (0, 0)
+    assert not transport.end("a", "late")
+    transport.erase("a")
+    assert transport.find("a") is None
+
+
+def test_a_repeated_append_writes_once_and_a_gap_is_refused(transport):
+    submit(transport, "a")
+    claim(transport)
+    for events in (["1"], ["1"], ["1", "2"]):
+        assert transport.append([Entries(Hold("a", "t"), 0, events, False)]) == []
+    assert transport.append([Entries(Hold("a", "t"), 3, ["4"], False)]) == ["t"]
+    assert transport.read([("a", 0)], 9) == [["1", "2"]]
+
+
+def test_a_silent_holder_is_replaced_and_fenced(transport):
+    submit(transport, "a")
+    claim(transport, "old", lease=0)
+    transport.append([Entries(Hold("a", "old"), 0, ["1"], False)])
+    assert transport.reap("org/m") == 1
+    assert claim(transport, "new") == Claim("a", "job é a", 1, ["1"])
+    assert transport.append([Entries(Hold("a", "old"), 1, ["stale"], True)]) == ["old"]
+    assert transport.renew([Hold("a", "old"), Hold("a", "new")], 60) == ["old"]
+    transport.release([Hold("a", "old")], False)
+    assert claim(transport) is None
+    assert transport.read([("a", 0)], 9) == [["1"]]
+
+
+def test_a_renewed_lease_is_not_reaped(transport):
+    submit(transport, "a")
+    claim(transport, lease=0)
+    transport.renew([Hold("a", "t")], 60)
+    assert transport.reap("org/m") == 0
+
+
+def test_blame_adds_up_until_the_log_grows(transport):
+    submit(transport, "a")
+    submit(transport, "b")
+    for crashes, blame in (0, True), (1, False), (1, True):
+        assert claim(transport)[::2] == ("a", crashes)  # it keeps its place ahead of b
+        transport.release([Hold("a", "t")], blame)
+    assert claim(transport).crashes == 2
+    transport.append([Entries(Hold("a", "t"), 0, ["1"], False)])
+    transport.release([Hold("a", "t")], False)
+    assert claim(transport).crashes == 0
+
+
+def test_tenants_take_turns_and_have_their_own_limits(transport):
+    assert [submit(transport, f"flood{i}", "x", limit=3) for i in range(4)] == [True] * 3 + [False]
+    assert submit(transport, "other", "y", limit=3)
+    assert transport.find("flood3") is None
+    assert [claim(transport).id for _ in range(4)] == ["flood0", "other", "flood1", "flood2"]
+
+
+def test_ending_a_job_takes_it_from_its_holder_or_its_queue(transport):
+    submit(transport, "held")
+    submit(transport, "waiting")
+    claim(transport)
+    transport.erase("held")
+    assert transport.end("held", "bye")
+    assert transport.end("waiting", "bye")
+    assert transport.renew([Hold("held", "t")], 60) == ["t"]
+    assert claim(transport) is None
+    assert transport.read([("held", 0), ("waiting", 0)], 9) == [["bye"], ["bye"]]
+
+
+def test_touching_puts_off_abandonment_but_not_the_deadline(transport):
+    submit(transport, "wanted", patience=1.0)
+    submit(transport, "abandoned", patience=1.0)
+    submit(transport, "late", deadline=1.0)
+
+    def overdue():
+        transport.touch(["wanted", "late", "unknown"])
+        return {"abandoned", "late"} <= set(transport.overdue())
+
+    eventually(overdue)
+    assert "wanted" not in transport.overdue()
+
+
+def test_results_expire(transport):
+    submit(transport, "a", keep=0.2)
+    transport.end("a", "bye")
+    assert eventually(lambda: not transport.overdue() and transport.read([("a", 0)], 9) == [None])
+
+
+def test_waiting_wakes_on_a_post_and_misses_none(transport):
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(transport.wait, arrivals("org/m"), "0", 2)
+        time.sleep(0.05)
+        submit(transport, "a")
+    assert waiting.result()[1] == ["a"]
+    submit(transport, "b")
+    transport.end("a", "bye")
+    transport.end("b", "bye")
+    cursor, ids = transport.wait(CHANGES, "0", 2)
+    assert ids == ["a", "b"]
+    assert transport.wait(CHANGES, cursor, 0.01) == (cursor, [])
+
+
+def test_workers_are_listed_for_as_long_as_they_ask(transport):
+    transport.announce("w1", "old", 60)
+    transport.announce("w1", "new", 60)
+    transport.announce("w2", "gone", 0)
+    assert transport.workers() == ["new"]

@@ -1,0 +1,109 @@
+"""The real text engine around a network that says what it is told to.
+
+A prompt holds `say(...)` of the wanted tokens, and ends in CUE. The network reads it back from its
+pages, as a real one reads its keys.
+"""
+
+import json
+import re
+
+import torch
+from transformers import AutoTokenizer
+
+from latentgate_models.ops.reference import ReferenceOps
+from latentgate_models.text.engine import TextEngine
+from latentgate_models.text.pages import Pages
+from latentgate_models.text.preparer import Preparer
+from latentgate_models.text.scheduler import Scheduler
+from latentgate_models.text.speculation import Lookup
+from latentgate_models.text.vocabulary import Vocabulary
+from tests.processes import SMOL
+
+CUE = "<reponame>"  # one of SmolLM2's special tokens
+CONTEXT = 2048
+TURNS = (
+    "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
+    "{{ m.role }}: {{ m.content }}{% for c in m.tool_calls or [] %}CALL{% endfor %}{{ '\n' }}{% endfor %}"
+)
+CALL = '{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | tojson }}}'
+ARGUMENTS = CALL.replace("KEY", "arguments")
+# name -> (added tokens, how the template prints a call, what follows the cue)
+LAYOUTS = {
+    "qwen": (
+        ["<tool_call>", "</tool_call>", "<think>", "</think>"],
+        f"<tool_call>\n{ARGUMENTS}\n</tool_call>",
+        "{# <think> #}",
+    ),
+    "llama": (["<|python_tag|>"], CALL.replace("KEY", "parameters"), ""),
+    "mistral": (
+        ["[TOOL_CALLS]"],
+        "{% if c.id | length != 9 %}{{ raise_exception('ids have 9 characters') }}{% endif %}"
+        f"[TOOL_CALLS] [{ARGUMENTS}]",
+        "",
+    ),
+    "mistral-bare": (
+        ["[TOOL_CALLS]", "[ARGS]"],
+        "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}",
+        "",
+    ),
+    "granite": (["<|tool_call|>"], f"<|tool_call|>[{ARGUMENTS}]", ""),
+    "plain": ([], "", ""),
+    "thinker": (["<think>", "</think>"], "", "<think>"),
+}
+
+
+def save_tokenizer(folder, layout):
+    added, call, ending = LAYOUTS[layout]
+    tokenizer = AutoTokenizer.from_pretrained(SMOL, add_bos_token=True)
+    tokenizer.add_tokens(added, special_tokens=layout != "qwen")
+    tokenizer.chat_template = TURNS.replace("CALL", call) + CUE + ending
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def say(tokenizer, *pieces, then=None):
+    """Each piece is tokenized alone. After them it says `then` for ever, or else ends."""
+    tokens = [t for piece in pieces for t in tokenizer.encode(piece, add_special_tokens=False)]
+    last = tokenizer.encode(then, add_special_tokens=False) if then else [tokenizer.eos_token_id]
+    return f"say{json.dumps(tokens + last, separators=(',', ':'))}"
+
+
+class Parrot:
+    def __init__(self, vocabulary, size):
+        self.vocabulary, self.size, self.slots = vocabulary, size, {}
+
+    def forward(self, spans, copies):
+        for source, target in copies:
+            self.slots |= {(target, i): self.slots[source, i] for i in range(self.size)}
+        for span in spans:
+            for position, token in enumerate(span.tokens, span.start):
+                self.slots[self.slot(span, position)] = token
+        wanted = []
+        for span in spans:
+            end = span.start + len(span.tokens)
+            tokens = [self.slots[self.slot(span, position)] for position in range(end)]
+            wanted += [self.next(tokens[: end - i]) for i in reversed(range(span.outputs))]
+        logits = torch.zeros(len(wanted), self.vocabulary.size)
+        logits[:, min(self.vocabulary.ends)] = 30  # where it cannot have its way, it would end
+        logits[range(len(wanted)), wanted] = 60
+        return logits
+
+    def slot(self, span, position):
+        return span.pages[position // self.size], position % self.size
+
+    def next(self, tokens):
+        cue = self.vocabulary.added[CUE]
+        text = b"".join(self.vocabulary.pieces[token] for token in tokens)
+        scripts = re.findall(rb"say(\[[\d,]+\])", text)
+        if not scripts or cue not in tokens:
+            return min(self.vocabulary.ends)
+        script = json.loads(scripts[-1])
+        return script[min(tokens[::-1].index(cue), len(script) - 1)]
+
+
+def parrot_engine(folder):
+    ops = ReferenceOps()
+    vocabulary = Vocabulary(folder, len(AutoTokenizer.from_pretrained(folder)), [])
+    scheduler = Scheduler(Pages(512, ops.page_size), max_sequences=16, step_tokens=256)
+    preparer = Preparer(vocabulary, CONTEXT, {"temperature": 0})
+    return TextEngine(Parrot(vocabulary, ops.page_size), ops, preparer, scheduler, Lookup())

@@ -1,0 +1,81 @@
+"""The `latentgate` command with engines whose output a test chooses: `python -m tests.scripted`.
+
+The model `counter` needs no tensor library, so its workers start at once. Any other model is a
+tokenizer's folder under the real text engine, with a network that says what its prompt dictates.
+"""
+
+import os
+import time
+from collections import deque
+from pathlib import Path
+
+from latentgate import launch, supervisor
+from latentgate.cli import app
+from latentgate_models.contract import Card, Done, RequestError
+from latentgate_models.contract.text import Delta
+
+
+def counted(seed, count):
+    return "".join(f"{seed + i} " for i in range(count))
+
+
+class Counter:
+    """Counts up from the seed. Words of the prompt make it misbehave at its third token."""
+
+    def __init__(self, capacity):
+        self.card = Card("text", capacity, 100_000)
+        self.jobs = {}
+        self.pace = float(os.environ.get("PACE", 0.01))
+
+    def prepare(self, job, log):
+        if job.request.prompts == ["refuse"]:
+            raise RequestError("Refused.", "prompt")
+        return job, deque(range(sum(isinstance(e, Delta) for e in log), job.request.max_tokens))
+
+    def add(self, prepared):
+        self.jobs[prepared[0].id] = prepared
+
+    def cancel(self, job_id):
+        self.jobs.pop(job_id, None)
+
+    def room(self):
+        return self.card.capacity - len(self.jobs)
+
+    def step(self):
+        events = []
+        for job, left in list(self.jobs.values()):
+            request, prompt = job.request, job.request.prompts[0]
+            if left and left[0] == 2:
+                self.misbehave(prompt)
+            if left:
+                i = left.popleft()
+                text = "x" * 10_000 if prompt == "wide" else f"{job.seed + i} "
+                text = f"{os.getpid()} " if prompt == "who" else text
+                events.append((job.id, Delta(0, i, text, finish=None if left else "length")))
+            if not left:
+                events.append((job.id, Done(1, request.max_tokens)))
+                del self.jobs[job.id]
+        if self.jobs:
+            time.sleep(self.pace)
+        return events
+
+    def misbehave(self, prompt):
+        if prompt == "die":
+            os._exit(1)
+        if prompt == "stall":
+            time.sleep(8)
+        if prompt == "raise" or (prompt == "greedy" and len(self.jobs) > 1):
+            raise MemoryError(prompt)
+
+
+def load_engine(model, settings):
+    if model == "counter":
+        return Counter(settings.max_sequences)
+    from tests.parrot import parrot_engine
+
+    return parrot_engine(Path(model))
+
+
+launch.load_engine = supervisor.load_engine = load_engine
+if __name__ == "__main__":
+    app()

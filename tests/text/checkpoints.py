@@ -1,0 +1,95 @@
+"""Small random-weight checkpoints in real layouts, and transformers' own answers for them."""
+
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from latentgate_models.contract import Done, Failed, Job
+from latentgate_models.contract.text import Delta, Sampling, TextRequest
+
+VOCABULARY = 261
+SMALL = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "pad_token_id": 256,
+    "bos_token_id": 256,
+    "eos_token_id": 256,
+}
+GREEDY = Sampling(temperature=0)
+
+
+def save_byte_tokenizer(folder, **special):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", **special)
+    wrapped.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    wrapped.save_pretrained(folder)
+
+
+def shake(model):
+    """Fresh norms are ones and fresh biases zeros, which would hide their being ignored."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * 0.15
+    return model.eval()
+
+
+def save_random(folder, family, dtype=torch.float32, **options):
+    """Returns transformers' float32 model of the saved weights."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **SMALL | options)
+    shake(AutoModelForCausalLM.from_config(config)).to(dtype).save_pretrained(folder)
+    save_byte_tokenizer(folder)
+    return oracle(folder)
+
+
+def oracle(folder):
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def random_tokens(length, seed=0):
+    return random.Random(seed).choices(range(256), k=length)
+
+
+def greedy(model, prompt, count):
+    inputs = torch.tensor([prompt])
+    options = {"do_sample": False, "max_new_tokens": count, "eos_token_id": None}
+    output = model.generate(inputs, attention_mask=torch.ones_like(inputs), **options)
+    return output[0, len(prompt) :].tolist()
+
+
+def job(name, prompt, tokens=12, sampling=GREEDY, model="m", seed=0, tenant="", **options):
+    request = TextRequest(
+        [prompt], sampling=sampling, max_tokens=tokens, **{"ignore_eos": True} | options
+    )
+    return Job(name, model, request, seed, tenant)
+
+
+def run(engine, *jobs, log=()):
+    """Each job's events, when all are added at once."""
+    logs = {each.id: list(log) for each in jobs}
+    for each in jobs:
+        engine.add(engine.prepare(each, log))
+    while not all(own and isinstance(own[-1], Done | Failed) for own in logs.values()):
+        for job_id, event in engine.step():
+            logs[job_id].append(event)
+    return list(logs.values())
+
+
+def deltas(log, choice=0):
+    return [event for event in log if isinstance(event, Delta) and event.choice == choice]
+
+
+def tokens_of(log, choice=0):
+    return [delta.token for delta in deltas(log, choice)]
