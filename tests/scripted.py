@@ -70,7 +70,7 @@ class Counter:
 
 def load_engine(model, settings):
     if model == "counter":
-        return Counter(settings.max_sequences)
+        return Counter(settings.max_sequences or 64)
     from tests.parrot import parrot_engine
 
     return parrot_engine(Path(model))

@@ -14,7 +14,8 @@ from latentgate.broker.redis import RedisTransport
 from latentgate.broker.transport import Transport, UnavailableError
 from latentgate.settings import GatewaySettings, HttpSettings, ServeSettings, WorkerSettings
 from latentgate.supervisor import Connect, Supervisor
-from latentgate.worker.process import load_engine, serve_engine
+from latentgate.worker.engines import load_engine
+from latentgate.worker.process import serve_engine
 
 logger = logging.getLogger(__name__)
 

@@ -29,13 +29,28 @@ class Settings(BaseSettings):
 
 
 class EngineSettings(Settings):
+    device: str = Field(
+        "auto",
+        pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
+        description="auto, cpu, cuda, cuda:N or mps.",
+    )
     threads: int | None = Field(None, ge=1, description="CPU threads; by default, one a core.")
-    kv_cache_mb: int = Field(2048, ge=1, description="The most that a text model's KV cache takes.")
+    kv_cache_mb: int | None = Field(
+        None, ge=1, description="For a text model; by default 2048, or a GPU's free memory."
+    )
     context_length: int | None = Field(
         None, ge=2, description="By default the model's, or as much as the KV cache holds."
     )
-    max_sequences: int = Field(64, ge=1, description="Text sequences that a worker runs at once.")
-    step_tokens: int = Field(256, ge=1, description="Tokens computed in one step.")
+    max_sequences: int | None = Field(
+        None, ge=1, description="Text sequences run at once; by default 64, or 256 on a GPU."
+    )
+    step_tokens: int | None = Field(
+        None, ge=1, description="Tokens computed in one step; by default 256, or 4096 on a GPU."
+    )
+    draft_model: str | None = Field(None, description="A small text model to guess tokens ahead.")
+    step_cache: float = Field(
+        0, ge=0, le=1, description="Lossy: how far a DiT's input may drift while it reuses a step."
+    )
     speculate: bool = Field(True, description="Check guessed tokens ahead; the output is the same.")
     quantize: Literal["none", "int8"] = Field("none", description="`int8` text weights are lossy.")
     lora: Names = Field(

@@ -14,7 +14,8 @@ from typing import Self
 from latentgate import logs
 from latentgate.broker.transport import Transport
 from latentgate.settings import ServeSettings
-from latentgate.worker.process import load_engine, serve_engine
+from latentgate.worker.engines import load_engine
+from latentgate.worker.process import serve_engine
 from latentgate_models.contract import LoadError
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from itertools import islice
 import openai
 import pytest
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from transformers import AutoTokenizer
 
 from tests.processes import SMOL, eventually
@@ -132,7 +132,7 @@ class Pet(BaseModel):
 class Person(BaseModel):
     name: str
     age: int
-    pets: list[Pet]
+    pets: list[Pet] = Field(max_length=5)
     best_friend: Pet | None
 
 

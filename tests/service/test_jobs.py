@@ -16,7 +16,7 @@ ENDLESS = BODY | {"max_tokens": 99_999}
 
 
 @pytest.fixture(scope="module", params=["redis", "local"])
-def server(request, module_cluster):
+def started(request, module_cluster):
     redis = ["--redis-url", module_cluster.redis().url] if request.param == "redis" else []
     limits = "--max-sequences 1 --max-queue 2 --keep-alive 0.2 --result-ttl 3".split()
     keys = "--api-key ann --api-key bob".split()
@@ -24,10 +24,10 @@ def server(request, module_cluster):
     return module_cluster.serve(*arguments, module="tests.scripted", key="ann")
 
 
-@pytest.fixture(autouse=True)
-def ends_idle(server):
-    yield
-    eventually(lambda: server.metric("latentgate_jobs") == 0)
+@pytest.fixture
+def server(started):
+    yield started
+    eventually(lambda: started.metric("latentgate_jobs") == 0)
 
 
 def background(server, body, key="ann"):

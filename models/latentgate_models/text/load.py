@@ -28,8 +28,14 @@ logger = logging.getLogger(__name__)
 
 
 def load_text_engine(
-    folder: Path, ops: Ops, limits: Limits, loras: Mapping[str, Path] = {}, speculate: bool = True
+    folder: Path,
+    ops: Ops,
+    limits: Limits,
+    loras: Mapping[str, Path] = {},
+    speculate: bool = True,
+    draft: Path | None = None,
 ) -> Engine[Any]:
+    limits = limits.on(ops)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         shape = read_architecture(config)

@@ -21,10 +21,18 @@ class Model(Protocol):
 class Limits:
     """The operator's settings."""
 
-    cache_bytes: int = 2 << 30
+    cache_bytes: int | None = None
     context_length: int | None = None
-    max_sequences: int = 64
-    step_tokens: int = 256
+    max_sequences: int | None = None
+    step_tokens: int | None = None
+
+    def on(self, ops: Ops) -> "Limits":
+        return Limits(
+            self.cache_bytes or 2 << 30,
+            self.context_length,
+            self.max_sequences or 64,
+            self.step_tokens or 256,
+        )
 
 
 class PagedCache:
