@@ -4,8 +4,8 @@ These values are stored in Redis as JSON, so they are a file format. A new field
 renaming or removing one needs a new format version and a migration.
 """
 
-from collections.abc import Sequence
-from typing import Literal, Protocol, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Literal, Protocol, TypeVar, runtime_checkable
 
 from latentgate_models.contract.image import ImageRequest, Picture, Preview, Progress
 from latentgate_models.contract.text import Delta, Echo, TextRequest, Tokenized, TokenizeRequest
@@ -97,3 +97,11 @@ class Engine(Protocol[Prepared]):
 
     def room(self) -> int:
         """How many more jobs it can start now."""
+
+
+@runtime_checkable
+class Measured(Protocol):
+    """An engine with figures of its own for the worker's metrics."""
+
+    def gauges(self) -> Mapping[str, float]:
+        """Called from any thread. A name that ends in `_total` only grows."""

@@ -65,6 +65,14 @@ class TextEngine:
     def room(self) -> int:
         return self.scheduler.room()
 
+    def gauges(self) -> dict[str, float]:
+        pages = self.scheduler.pages
+        return {
+            "kv_cache_usage": 1 - pages.available / pages.count,
+            "preemptions_total": self.scheduler.preemptions,
+            "sequences": len(self.scheduler.running),
+        }
+
     def step(self) -> list[tuple[str, Event]]:
         if self._choices:
             try:
