@@ -1,12 +1,17 @@
 """What `serve`, `gateway` and `worker` start."""
 
 import logging
-import signal
+import os
 import socket
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from tempfile import TemporaryDirectory
+from urllib.parse import quote, urlsplit
 
 import uvicorn
+from prometheus_client import CollectorRegistry
+from prometheus_client.multiprocess import MultiProcessCollector
 from pydantic import SecretStr
 
 from latentgate.broker.local import LocalTransport
@@ -15,7 +20,9 @@ from latentgate.broker.transport import Transport, UnavailableError
 from latentgate.settings import GatewaySettings, HttpSettings, ServeSettings, WorkerSettings
 from latentgate.supervisor import Connect, Supervisor
 from latentgate.worker.engines import load_engine
-from latentgate.worker.process import serve_engine
+from latentgate.worker.memory import short_of_memory
+from latentgate.worker.probes import Probes
+from latentgate.worker.process import exit_on_sigterm, serve_engine
 
 logger = logging.getLogger(__name__)
 
@@ -27,64 +34,104 @@ class LaunchError(Exception):
 def serve(settings: ServeSettings) -> None:
     connect: Connect
     if settings.redis_url:
-        transport = _redis(settings.redis_url)
-        connect = partial(RedisTransport, settings.redis_url.get_secret_value())
+        connect = _redis(settings.redis_url, settings.redis_password)
+        transport = connect()
     else:
         transport = local = LocalTransport()
         connect = local.share()
-    server, listener = _gateway(settings, transport, settings.model, needed=settings.model)
-    with Supervisor(settings, connect, partial(setattr, server, "should_exit", True)) as workers:
-        server.run([listener])
+    with _workers_metrics() as registry:
+        server, listeners = _gateway(settings, transport, settings.model, settings.model, registry)
+        give_up = partial(setattr, server, "should_exit", True)
+        with Supervisor(settings, connect, give_up) as workers:
+            server.run(listeners)
     if workers.failure:
         raise LaunchError(workers.failure)
 
 
 def gateway(settings: GatewaySettings) -> None:
-    server, listener = _gateway(settings, _redis(settings.redis_url), settings.model, needed=[])
-    server.run([listener])
+    connect = _redis(settings.redis_url, settings.redis_password)
+    server, listeners = _gateway(settings, connect(), settings.model, [], CollectorRegistry())
+    server.run(listeners)
 
 
 def worker(settings: WorkerSettings) -> None:
-    transport = _redis(settings.redis_url)
-    serve_engine(load_engine(settings.model, settings), settings.model, transport)
+    exit_on_sigterm()  # even while loading: a container's first process would ignore the signal
+    connect = _redis(settings.redis_url, settings.redis_password)
+    probes = Probes(settings.stall_timeout)
+    if settings.metrics_port:
+        with _listening(settings.host, "--metrics-port") as family:
+            probes.listen(settings.host, settings.metrics_port, family)
+    logger.info("loading %s", settings.model)
+    with short_of_memory(settings.model):
+        engine = load_engine(settings.model, settings)
+    serve_engine(engine, settings.model, connect(), probes=probes)
 
 
-def _redis(url: SecretStr) -> Transport:
+def _redis(url: SecretStr, password: SecretStr | None) -> Connect:
     try:
-        transport = RedisTransport(url.get_secret_value())
-        transport.workers()
+        connect = partial(RedisTransport, _with_password(url.get_secret_value(), password))
+        connect().workers()
     except (ValueError, TypeError):  # its message could quote a piece of the password
         raise LaunchError(
             "--redis-url should look like redis://:password@host:6379, "
-            "with the password percent-encoded"
+            "with the password percent-encoded or in --redis-password"
         ) from None
     except UnavailableError as error:
         raise LaunchError(f"{error} Check --redis-url.") from None
-    return transport
+    return connect
+
+
+def _with_password(url: str, password: SecretStr | None) -> str:
+    if not password:
+        return url
+    parts = urlsplit(url)
+    login = f"{parts.username or ''}:{quote(password.get_secret_value(), safe='')}"
+    return parts._replace(netloc=f"{login}@{parts.netloc.rpartition('@')[2]}").geturl()
+
+
+@contextmanager
+def _workers_metrics() -> Iterator[CollectorRegistry]:
+    """Processes started within keep their metrics in files, and the registry reads those."""
+    registry = CollectorRegistry()
+    with TemporaryDirectory(prefix="latentgate-") as folder:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        MultiProcessCollector(registry, folder)
+        yield registry
+
+
+@contextmanager
+def _listening(host: str, flag: str) -> Iterator[socket.AddressFamily]:
+    try:
+        yield socket.AF_INET6 if ":" in host else socket.AF_INET
+    except OSError as error:
+        raise LaunchError(
+            f"cannot listen: {error.strerror}. Choose another {flag} or --host."
+        ) from None
 
 
 def _gateway(
-    settings: HttpSettings, transport: Transport, models: list[str], needed: list[str]
-) -> tuple[uvicorn.Server, socket.socket]:
+    settings: HttpSettings,
+    transport: Transport,
+    models: list[str],
+    needed: list[str],
+    registry: CollectorRegistry,
+) -> tuple[uvicorn.Server, list[socket.socket]]:
     from latentgate.gateway.app import create_app  # workers import this module, and need no HTTP
 
-    address = settings.host, settings.port
-    try:
-        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-        listener = socket.create_server(address, family=family, backlog=4096)
-    except OSError as error:
-        raise LaunchError(
-            f"cannot listen: {error.strerror}. Choose another --port or --host."
-        ) from None
-    logger.info("listening on http://%s:%d", *listener.getsockname()[:2])
-    # uvicorn finishes open streams on SIGTERM and then raises the signal again.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    app = create_app(settings, transport, models, needed)
+    def listen(port: int, flag: str) -> socket.socket:
+        with _listening(settings.host, flag) as family:
+            return socket.create_server((settings.host, port), family=family, backlog=4096)
+
+    listeners = [listen(settings.port, "--port")]
+    if settings.metrics_port:
+        listeners.append(listen(settings.metrics_port, "--metrics-port"))
+    logger.info("listening on http://%s:%d", *listeners[0].getsockname()[:2])
+    exit_on_sigterm()  # uvicorn finishes open streams and then raises the signal again
     config = uvicorn.Config(
-        app,
+        create_app(settings, transport, models, needed, registry),
         log_config=None,
         access_log=False,
         backlog=4096,
         timeout_keep_alive=75,  # outlast proxies' and clients' idle connections
     )
-    return uvicorn.Server(config), listener
+    return uvicorn.Server(config), listeners

@@ -1,9 +1,50 @@
-"""Where log lines go. None of them holds a prompt, an output or a secret."""
+"""Log lines, as logfmt on standard error. None of them holds a prompt, an output or a secret."""
 
+import json
 import logging
+import re
+import traceback
+from datetime import UTC, datetime
+
+from latentgate_models.contract import Job
+
+PLAIN = re.compile(r"[\w./:+-]+", re.ASCII)
 
 
 def configure() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(Logfmt())
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("latentgate").setLevel(logging.INFO)
     logging.getLogger("latentgate_models").setLevel(logging.INFO)
+
+
+def about(job: Job, **fields: object) -> dict[str, object]:
+    """The `extra` of a line about a job. Its id is the client's `x-request-id`."""
+    return {"fields": {"request_id": job.id, "model": job.model, **fields}}
+
+
+class Logfmt(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "msg": record.getMessage().strip(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info and (error := record.exc_info[1]):
+            fields |= _blame(error)
+        return " ".join(f"{name}={_quoted(str(value))}" for name, value in fields.items())
+
+
+def _blame(error: BaseException) -> dict[str, str]:
+    """An exception's text can quote a prompt, so only its type and place are logged."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    places = (f"{frame.filename}:{frame.lineno} {frame.name}" for frame in frames)
+    return {"error": type(error).__name__, "at": " < ".join(places)}
+
+
+def _quoted(value: str) -> str:
+    return value if PLAIN.fullmatch(value) else json.dumps(value)

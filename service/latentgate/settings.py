@@ -70,8 +70,17 @@ class EngineSettings(Settings):
         return {name: path for name, path, *base in entries if base in ([], [model])}
 
 
-class HttpSettings(Settings):
+class NodeSettings(Settings):
+    """What gateways and workers have in common."""
+
     host: str = Field("127.0.0.1", description="The address to listen on.")
+    metrics_port: int | None = Field(
+        None, ge=1, le=65535, description="A port for /metrics, /health and /ready, with no key."
+    )
+    redis_password: SecretStr | None = Field(None, description="Replaces any in --redis-url.")
+
+
+class HttpSettings(NodeSettings):
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
     api_key: Secrets = Field([], description="A bearer key that clients must send. Repeatable.")
     allow_anonymous: bool = Field(False, description="Listen beyond loopback with no key.")
@@ -104,9 +113,10 @@ class GatewaySettings(HttpSettings):
     model: Names = Field([], description="A model to queue for even while it has no worker.")
 
 
-class WorkerSettings(EngineSettings):
+class WorkerSettings(EngineSettings, NodeSettings):
     redis_url: SecretStr = Field(description="The gateways' Redis.")
     model: str = Field(description="A hub id, a folder or `demo`.")
+    stall_timeout: float = Field(600, ge=2, description="Seconds in one step before /health fails.")
 
 
 class ServeSettings(HttpSettings, EngineSettings):

@@ -16,6 +16,7 @@ from time import monotonic, sleep
 from latentgate.broker import wire
 from latentgate.broker.health import HEARTBEAT, LEASE, Health
 from latentgate.broker.transport import Entries, Hold, Transport, UnavailableError, arrivals
+from latentgate.logs import about
 from latentgate_models.contract import Card, Done, Event, Failed, Job
 from latentgate_models.contract.text import Delta
 
@@ -78,6 +79,9 @@ class Courier:
                 sleep(HEARTBEAT / 4)
 
     def publish(self, lease: Lease, event: Event) -> None:
+        if isinstance(event, Done | Failed):
+            status = event.status if isinstance(event, Failed) else 200
+            logger.info("job finished", extra=about(lease.job, status=status))
         lease.unwritten.append(event)
         if not isinstance(event, Delta) or lease.written < 2:  # `Started`, then the first token
             self._urgent.set()
@@ -112,7 +116,8 @@ class Courier:
             job, log = wire.decode_job(claim.job), list(map(wire.decode_event, claim.log))
             lease = Lease(job, Hold(job.id, token), claim.crashes, log, written=len(log))
             self._leases[token] = lease
-            return lease
+        logger.info("job claimed", extra=about(job, replayed=len(log), crashes=claim.crashes))
+        return lease
 
     def _write(self) -> None:
         fresh = [

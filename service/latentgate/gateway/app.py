@@ -8,24 +8,29 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from prometheus_client import CollectorRegistry
 from starlette.middleware.cors import CORSMiddleware
 
 from latentgate.broker.dispatcher import Dispatcher
 from latentgate.broker.transport import Transport
-from latentgate.gateway import errors, images, jobs, status, text
+from latentgate.gateway import errors, images, jobs, playground, status, text
 from latentgate.gateway.catalog import Catalog
 from latentgate.gateway.desk import Desk
 from latentgate.gateway.guard import Guard
 from latentgate.gateway.json import JsonResponse
-from latentgate.gateway.metrics import Metrics
+from latentgate.gateway.metrics import CountResponses, Metrics
 from latentgate.settings import HttpSettings
 
 
 def create_app(
-    settings: HttpSettings, transport: Transport, models: list[str], needed: list[str]
+    settings: HttpSettings,
+    transport: Transport,
+    models: list[str],
+    needed: list[str],
+    registry: CollectorRegistry,
 ) -> FastAPI:
     """Jobs for `models` queue even with no worker. `/ready` waits for a worker of each `needed`."""
-    dispatcher = Dispatcher(transport)
+    dispatcher, metrics = Dispatcher(transport), Metrics(registry)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -43,12 +48,13 @@ def create_app(
         default_response_class=JsonResponse,
         responses=errors.DOCUMENTED,
     )
-    app.state.desk = Desk(settings, dispatcher, Catalog(dispatcher, models), Metrics())
+    app.state.desk = Desk(settings, dispatcher, Catalog(dispatcher, models), metrics)
     app.state.needed = needed
-    for module in (text, images, jobs, status):
+    for module in (text, images, jobs, status, playground):
         app.include_router(module.router)
     errors.install(app)
     app.add_middleware(Guard, settings=settings)
+    app.add_middleware(CountResponses, metrics=metrics)
     if settings.api_key:  # a browser never adds a bearer key by itself, so any page may try
         app.add_middleware(
             CORSMiddleware,

@@ -1,5 +1,6 @@
 """Where every endpoint hands in its work: a request becomes a queued job and a response."""
 
+import logging
 import secrets
 import time
 from dataclasses import dataclass, replace
@@ -19,9 +20,12 @@ from latentgate.gateway.errors import Error
 from latentgate.gateway.json import Body, JsonResponse
 from latentgate.gateway.metrics import Metrics
 from latentgate.gateway.reply import Reply
+from latentgate.logs import about
 from latentgate.settings import HttpSettings
 from latentgate_models.contract import Job, Request, RequestError
 from latentgate_models.contract.image import ImageRequest
+
+logger = logging.getLogger(__name__)
 
 
 class Generation(Body):
@@ -79,10 +83,11 @@ class Desk:
             patience=settings.job_timeout if body.background else settings.resume_window,
             keep=settings.result_ttl if body.background or keep else settings.resume_window,
         )
-        observe = self.metrics.observer(listing.name)
+        observe = self.metrics.observer(job)
         if not await self.dispatcher.submit(ticket, settings.max_queue):
             message = f"{settings.max_queue} of your jobs are already waiting. Try again shortly."
             raise RequestError(message, code="queue_full", status=429)
+        logger.info("job accepted", extra=about(job, background=body.background))
         self.metrics.accepted.labels(listing.name).inc()
         if body.background:
             headers = {"location": f"/v1/jobs/{job.id}", "x-request-id": job.id}

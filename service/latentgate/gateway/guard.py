@@ -12,7 +12,8 @@ from latentgate.settings import HttpSettings
 from latentgate_models.contract import RequestError
 
 PROBES = ("/health", "/ready")
-PUBLIC = ("/docs", "/openapi.json")
+PUBLIC = ("/", "/docs", "/openapi.json")
+ASSETS = "/playground/"
 
 
 def _digest(key: str) -> str:
@@ -25,16 +26,20 @@ class Guard:
     def __init__(self, app: ASGIApp, settings: HttpSettings) -> None:
         self._app, self._max_body_mb = app, settings.max_body_mb
         self._tenants = {_digest(key.get_secret_value()) for key in settings.api_key}
+        self._metrics_port = settings.metrics_port
         self._hosts = {"localhost", *map(str.lower, [settings.host, *settings.allowed_host])}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in PROBES:
             return await self._app(scope, receive, send)
-        headers, received = Headers(scope=scope), 0
+        path, headers, received = scope["path"], Headers(scope=scope), 0
+        scraped = scope["server"][1] == self._metrics_port
         try:
+            if scraped and path != "/metrics":
+                raise RequestError("This port has only /metrics, /health and /ready.", status=404)
             if not self._tenants:
                 self._refuse_other_sites(headers)
-            keyless = not self._tenants or scope["path"] in PUBLIC
+            keyless = not self._tenants or scraped or path in PUBLIC or path.startswith(ASSETS)
             scope.setdefault("state", {})["tenant"] = "" if keyless else self._tenant(headers)
             self._check_size(int(headers.get("content-length", 0)))
         except RequestError as error:

@@ -30,6 +30,46 @@ class ModelList(TypedDict):
     data: list[Model]
 
 
+class WorkerLoad(TypedDict):
+    name: str
+    running: int
+    capacity: int
+
+
+class Pool(TypedDict):
+    model: str
+    kind: Literal["text", "image"] | None
+    adapters: list[str]
+    waiting: int
+    running: int
+    workers: list[WorkerLoad]
+
+
+class Status(TypedDict):
+    pools: list[Pool]
+
+
+def _queues(desk: Desk) -> list[Listing]:
+    return [each for each in desk.catalog.listings().values() if each.name == each.queue]
+
+
+async def _pool(desk: Desk, listing: Listing) -> Pool:
+    waiting, running = await desk.dispatcher.backlog(listing.queue)
+    workers = sorted(desk.dispatcher.workers, key=lambda each: each.worker)
+    return Pool(
+        model=listing.name,
+        kind=listing.card.kind if listing.card else None,
+        adapters=list(listing.card.adapters) if listing.card else [],
+        waiting=waiting,
+        running=running,
+        workers=[
+            WorkerLoad(name=each.worker, running=each.running, capacity=each.card.capacity)
+            for each in workers
+            if each.model == listing.queue
+        ],
+    )
+
+
 def _model(desk: Desk, listing: Listing) -> Model:
     card = listing.card
     return Model(
@@ -57,6 +97,13 @@ async def retrieve_model(desk: CallersDesk, name: str) -> Model:
     return _model(desk, await desk.catalog.find(name))
 
 
+@router.get("/v1/status")
+async def pools(desk: CallersDesk) -> Status:
+    """Each model's queue over all keys, and its workers as of their last heartbeat."""
+    await desk.dispatcher.refresh_workers()
+    return Status(pools=[await _pool(desk, listing) for listing in _queues(desk)])
+
+
 @router.get("/health")
 async def health() -> dict[str, str]:
     """200 while this process runs."""
@@ -76,11 +123,11 @@ async def ready(request: Request) -> dict[str, str]:
 @router.get("/metrics", response_class=Response)
 async def metrics(desk: CallersDesk) -> Response:
     """Prometheus' text format."""
-    for listing in list(desk.catalog.listings().values()):
-        if listing.name == listing.queue:
-            desk.metrics.workers.labels(listing.name).set(_model(desk, listing)["workers"])
-            with suppress(UnavailableError):
-                waiting, running = await desk.dispatcher.backlog(listing.queue)
-                desk.metrics.jobs.labels(listing.name, "waiting").set(waiting)
-                desk.metrics.jobs.labels(listing.name, "running").set(running)
+    desk.metrics.broker_up.set(desk.dispatcher.health.up)
+    with suppress(UnavailableError):
+        for listing in _queues(desk):
+            pool = await _pool(desk, listing)
+            desk.metrics.workers.labels(listing.name).set(len(pool["workers"]))
+            desk.metrics.jobs.labels(listing.name, "waiting").set(pool["waiting"])
+            desk.metrics.jobs.labels(listing.name, "running").set(pool["running"])
     return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)

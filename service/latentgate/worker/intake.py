@@ -1,7 +1,6 @@
 """Claims and prepares jobs on a thread of its own, so that neither delays a step."""
 
 import logging
-import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -11,6 +10,8 @@ from typing import Any
 
 from latentgate.broker.courier import GATHER, Courier, Lease
 from latentgate.broker.health import HEARTBEAT
+from latentgate.logs import about
+from latentgate.worker.metrics import Meter
 from latentgate_models.contract import Engine, Failed, RequestError, Started
 
 logger = logging.getLogger(__name__)
@@ -32,8 +33,8 @@ def is_suspect(lease: Lease) -> bool:
 
 
 class Intake:
-    def __init__(self, engine: Engine[Any], courier: Courier) -> None:
-        self._engine, self._courier = engine, courier
+    def __init__(self, engine: Engine[Any], courier: Courier, meter: Meter) -> None:
+        self._engine, self._courier, self._meter = engine, courier, meter
         self._ready: SimpleQueue[tuple[Lease, Any]] = SimpleQueue()
         self._room = 0
         self._offered = Condition()
@@ -61,15 +62,17 @@ class Intake:
                 sleep(GATHER)
 
     def _take(self, lease: Lease) -> Failed | None:
+        if lease.crashes or lease.log:
+            self._meter.failovers.inc()
         if lease.crashes >= GUILTY:
             return CRASHED
         try:
             prepared = self._engine.prepare(lease.job, lease.log)
         except RequestError as error:
             return error.failure
-        except Exception as error:
-            place = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("preparing %s raised %s at\n%s", lease.job.id, type(error).__name__, place)
+        except Exception:
+            logger.exception("job not prepared", extra=about(lease.job))
+            self._meter.errors["prepare"].inc()
             return BROKEN
         if not lease.log:
             self._courier.publish(lease, Started())

@@ -1,23 +1,25 @@
 """The worker loop: take in jobs, step the engine, publish what comes out."""
 
 import logging
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from threading import Thread
+from time import monotonic
 from typing import Any
 
 from latentgate.broker.courier import Courier, Lease
+from latentgate.logs import about
 from latentgate.worker.intake import Intake, is_suspect
+from latentgate.worker.metrics import Meter
 from latentgate_models.contract import Done, Engine, Failed
 
 logger = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, engine: Engine[Any], courier: Courier) -> None:
-        self._engine, self._courier = engine, courier
-        self._intake = Intake(engine, courier)
+    def __init__(self, engine: Engine[Any], courier: Courier, meter: Meter) -> None:
+        self._engine, self._courier, self._meter = engine, courier, meter
+        self._intake = Intake(engine, courier, meter)
         self._running: dict[str, Lease] = {}
 
     def run(self) -> None:
@@ -26,6 +28,7 @@ class Worker:
         try:
             while not any(helper.done() for helper in helpers):
                 self._drop([lease for lease in self._running.values() if lease.closed])
+                self._meter.turn()
                 self._intake.offer(self._engine.room())
                 for lease, prepared in self._intake.arrivals(block=not self._running):
                     self._admit(lease, prepared)
@@ -43,14 +46,15 @@ class Worker:
         self._running[lease.job.id] = lease
 
     def _step(self) -> None:
+        began = monotonic()
         try:
             events = self._engine.step()
-        except Exception as error:  # out of memory, most likely; treated like a crash
-            # An exception's text can quote a prompt, so only its type and place are logged.
-            place = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("a step raised %s at\n%s", type(error).__name__, place)
+        except Exception:  # out of memory, most likely; treated like a crash
+            logger.exception("a step failed")
+            self._meter.errors["step"].inc()
             self._hand_back(blame=True)
             return
+        self._meter.step(began, len(self._running), events)
         for job_id, event in events:
             self._courier.publish(self._running[job_id], event)
             if isinstance(event, Done | Failed):
@@ -63,6 +67,7 @@ class Worker:
 
     def _drop(self, leases: list[Lease]) -> None:
         for lease in leases:
+            logger.info("job dropped", extra=about(lease.job))
             self._engine.cancel(lease.job.id)
             del self._running[lease.job.id]
 

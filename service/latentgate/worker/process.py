@@ -10,16 +10,29 @@ from typing import Any
 from latentgate.broker.courier import Courier
 from latentgate.broker.transport import Transport
 from latentgate.worker.loop import Worker
+from latentgate.worker.metrics import Meter
+from latentgate.worker.probes import Probes
 from latentgate_models.contract import Engine
 
 logger = logging.getLogger(__name__)
 
 
-def serve_engine(
-    engine: Engine[Any], model: str, transport: Transport, ready: Callable[[], None] = lambda: None
-) -> None:
+def exit_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+
+def serve_engine(
+    engine: Engine[Any],
+    model: str,
+    transport: Transport,
+    ready: Callable[[], None] = lambda: None,
+    probes: Probes | None = None,
+) -> None:
+    exit_on_sigterm()
+    courier, meter = Courier(transport, model, engine.card), Meter(model, engine)
+    if probes:
+        probes.watch(meter, courier.health)
     gc.freeze()  # the libraries' objects would make each full collection a pause in every stream
     logger.info("%s is ready", model)
     ready()
-    Worker(engine, Courier(transport, model, engine.card)).run()
+    Worker(engine, courier, meter).run()

@@ -1,0 +1,5 @@
+import "./chat.js";
+import "./image.js";
+import { watch } from "./pools.js";
+
+watch();

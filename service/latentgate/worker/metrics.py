@@ -1,0 +1,74 @@
+"""A worker's Prometheus metrics. They count every job once, whether or not a client follows it."""
+
+from collections.abc import Mapping
+from time import monotonic
+from typing import Any
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from latentgate.metrics import SECONDS
+from latentgate_models.contract import Done, Engine, Event, Measured
+from latentgate_models.contract.image import Picture
+from latentgate_models.contract.text import Delta
+
+PREFIX = "latentgate_worker"
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(name, meaning, ["model", *labels], PREFIX)
+
+
+def _gauge(name: str, meaning: str) -> Gauge:
+    # Under `serve`, a restarted worker's value replaces that of the one before it.
+    return Gauge(name, meaning, ["model"], PREFIX, multiprocess_mode="mostrecent")
+
+
+STEP = Histogram("step_seconds", "The engine's steps.", ["model"], PREFIX, buckets=SECONDS)
+BATCH = Histogram(
+    "batch_size", "Jobs in a step.", ["model"], PREFIX, buckets=[2**i for i in range(9)]
+)
+TOKENS = _counter("tokens", "Output tokens as they are made; others when a job ends.", "kind")
+IMAGES = _counter("images", "Images made.")
+FAILOVERS = _counter("failovers", "Jobs taken up again after a crash or a handover.")
+ERRORS = _counter("errors", "Exceptions from the engine.", "stage")
+# By their names in `Measured.gauges`.
+LEVELS = {
+    "kv_cache_usage": _gauge("kv_cache_usage", "The share of the KV cache that running jobs hold."),
+    "sequences": _gauge("sequences", "Text sequences in the batch."),
+}
+TOTALS = {"preemptions_total": _counter("preemptions", "Sequences put back for want of KV cache.")}
+
+
+class Meter:
+    """Binds the labels once, which also makes each series start at zero."""
+
+    def __init__(self, model: str, engine: Engine[Any]) -> None:
+        self.failovers = FAILOVERS.labels(model)
+        self.errors = {stage: ERRORS.labels(model, stage) for stage in ("prepare", "step")}
+        self.turned = monotonic()  # when the loop last came round
+        self._model, self._engine = model, engine if isinstance(engine, Measured) else None
+        self._step, self._batch = STEP.labels(model), BATCH.labels(model)
+        self._tokens = {kind: TOKENS.labels(model, kind) for kind in ("input", "cached", "output")}
+        self._images = IMAGES.labels(model)
+        self._figures: Mapping[str, float] = {}
+
+    def turn(self) -> None:
+        self.turned = monotonic()
+        figures = self._engine.gauges() if self._engine else {}
+        for name, value in figures.items() - self._figures.items():
+            if name in LEVELS:
+                LEVELS[name].labels(self._model).set(value)
+            elif name in TOTALS:
+                TOTALS[name].labels(self._model).inc(value - self._figures.get(name, 0))
+        self._figures = figures
+
+    def step(self, began: float, jobs: int, events: list[tuple[str, Event]]) -> None:
+        self._step.observe(monotonic() - began)
+        self._batch.observe(jobs)
+        self._tokens["output"].inc(sum(isinstance(event, Delta) for _, event in events))
+        for _, event in events:
+            if isinstance(event, Picture):
+                self._images.inc()
+            elif isinstance(event, Done):
+                self._tokens["input"].inc(event.input_tokens)
+                self._tokens["cached"].inc(event.cached_tokens)
