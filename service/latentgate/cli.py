@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,11 @@ from pydantic.fields import FieldInfo
 
 from latentgate import launch, logs
 from latentgate.bench import WORKLOADS, Target, prose
+from latentgate.client.api import Api, ClientError
+from latentgate.client.chat import converse, reply
+from latentgate.client.image import draw
+from latentgate.client.status import show
+from latentgate.client.terminal import printable
 from latentgate.settings import GatewaySettings, ServeSettings, Settings, WorkerSettings
 from latentgate_models.contract import LoadError
 
@@ -37,8 +43,8 @@ def _one_line_errors() -> Iterator[None]:
         raise SystemExit(
             f"latentgate: {flag}{first['msg'].removeprefix('Value error, ')}"
         ) from None
-    except (launch.LaunchError, LoadError) as error:
-        raise SystemExit(f"latentgate: {error}") from None
+    except (launch.LaunchError, LoadError, ClientError) as error:
+        raise SystemExit(f"latentgate: {printable(str(error))}") from None
 
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
@@ -78,6 +84,75 @@ _command(launch.gateway, GatewaySettings, "Run the HTTP half of a cluster.")
 _command(launch.worker, WorkerSettings, "Run one model for a cluster.")
 
 
+Url = Annotated[str, typer.Option(envvar="LATENTGATE_URL", help="The server.")]
+Key = Annotated[str, typer.Option(envvar="LATENTGATE_API_KEY", help="The server's key.")]
+Model = Annotated[str | None, typer.Option(help="May be left out if only one model fits.")]
+Seed = Annotated[int | None, typer.Option(help="The same seed gives the same result.")]
+LOCAL = "http://127.0.0.1:8000"
+
+
+@app.command()
+def chat(
+    prompt: Annotated[list[str] | None, typer.Argument(help="Ask this and leave.")] = None,
+    model: Model = None,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    temperature: float | None = None,
+    max_tokens: int | None = None,
+    seed: Seed = None,
+    url: Url = LOCAL,
+    api_key: Key = "",
+) -> None:
+    """Talk to a text model. With no prompt, piped input is the prompt."""
+    options = {"model": model, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    messages = [{"role": "system", "content": system}] if system else []
+    with _one_line_errors():
+        api = Api(url, api_key)
+        if prompt or not sys.stdin.isatty():
+            text = " ".join(prompt or [sys.stdin.buffer.read().decode("utf-8-sig", "replace")])
+            if not text.strip():
+                raise ClientError("the prompt is empty")
+            reply(api, [*messages, {"role": "user", "content": text.strip()}], options)
+        else:
+            converse(api, messages, options)
+
+
+@app.command()
+def image(
+    prompt: Annotated[list[str], typer.Argument(help="What to draw.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .png, .jpg or .webp file.")],
+    model: Model = None,
+    size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT.")] = None,
+    steps: int | None = None,
+    guidance: float | None = None,
+    sampler: str | None = None,
+    negative_prompt: str | None = None,
+    seed: Seed = None,
+    url: Url = LOCAL,
+    api_key: Key = "",
+) -> None:
+    """Draw an image into a file. Settings that are left out follow the checkpoint."""
+    options = {
+        "prompt": " ".join(prompt),
+        "model": model,
+        "size": size,
+        "num_inference_steps": steps,
+        "guidance_scale": guidance,
+        "sampler": sampler,
+        "negative_prompt": negative_prompt,
+        "seed": seed,
+    }
+    with _one_line_errors():
+        drawn = draw(Api(url, api_key), options, output)
+    typer.echo(printable(f"{output}: {drawn['size']}, seed {drawn['seed']}"))
+
+
+@app.command()
+def status(url: Url = LOCAL, api_key: Key = "") -> None:
+    """Show a server's models, queues and workers."""
+    with _one_line_errors():
+        show(Api(url, api_key))
+
+
 @app.command()
 def bench(
     urls: Annotated[list[str], typer.Argument(help="Servers to time, in turn.")],
@@ -85,7 +160,7 @@ def bench(
     workload: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(WORKLOADS)}.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 3,
     extra: Annotated[str, typer.Option(help="JSON fields to add to every request.")] = "{}",
-    api_key: Annotated[str, typer.Option(envvar="LATENTGATE_API_KEY")] = "none",
+    api_key: Key = "none",
 ) -> None:
     """Time any OpenAI-compatible servers on the same prompts."""
     if unknown := set(workload or []) - WORKLOADS.keys():
