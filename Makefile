@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TOOLS := .venv/tools
 
-.PHONY: serve test lint install redis
+.PHONY: serve test test-deploy lint install redis tools
 
 serve: install
 	$(BIN)/latentgate serve $(ARGS)
 
 test: install redis
 	$(BIN)/pytest $(ARGS)
+
+# The chart, the compose file, Prometheus, nginx, and the playground in Chromium.
+test-deploy: install redis tools
+	PATH="$$PATH:/usr/sbin:$(CURDIR)/$(TOOLS)/bin" $(BIN)/pytest tests/deploy $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -24,3 +29,6 @@ install: .venv/installed
 
 redis:
 	@.ci/install-redis
+
+tools:
+	@.ci/install-tools $(TOOLS)
