@@ -23,7 +23,8 @@ CUE = "<reponame>"  # one of SmolLM2's special tokens
 CONTEXT = 2048
 TURNS = (
     "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
-    "{{ m.role }}: {{ m.content }}{% for c in m.tool_calls or [] %}CALL{% endfor %}{{ '\n' }}{% endfor %}"
+    "{{ m.role }}: {{ m.content }}"
+    "{% for c in m.tool_calls or [] %}CALL{% endfor %}{{ '\n' }}{% endfor %}"
 )
 CALL = '{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | tojson }}}'
 ARGUMENTS = CALL.replace("KEY", "arguments")

@@ -7,7 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from latentgate_models.contract import Done, Failed, Job
-from latentgate_models.contract.text import Delta, Sampling, TextRequest
+from latentgate_models.contract.text import Delta, Echo, Sampling, TextRequest
+from latentgate_models.text.model import Limits
 
 VOCABULARY = 261
 SMALL = {
@@ -93,3 +94,38 @@ def deltas(log, choice=0):
 
 def tokens_of(log, choice=0):
     return [delta.token for delta in deltas(log, choice)]
+
+
+LIMITS = Limits(cache_bytes=8 << 20, step_tokens=50)
+PROMPTS = [random_tokens(length, seed=length) for length in (1, 37, 140)]
+
+
+def assert_matches(engine, model, name="m"):
+    """Greedy tokens among neighbours, and the logprob of every token of a long prompt."""
+    jobs = [job(str(i), prompt, model=name) for i, prompt in enumerate(PROMPTS)]
+    *logs, scored = run(
+        engine, *jobs, job("echo", PROMPTS[-1], 0, model=name, echo=True, logprobs=0)
+    )
+    assert list(map(tokens_of, logs)) == [greedy(model, prompt, 12) for prompt in PROMPTS]
+    [echo] = [event for event in scored if isinstance(event, Echo)]
+    tokens = torch.tensor(PROMPTS[-1])
+    expected = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
+    ours = torch.tensor([[each.value] for each in echo.logprobs[1:]])
+    torch.testing.assert_close(ours, expected, atol=3e-4, rtol=0)
+
+
+def rope(kind, **more):
+    return {
+        "rope_parameters": {
+            "rope_type": kind,
+            "rope_theta": 1e4,
+            "original_max_position_embeddings": 64,
+            **more,
+        }
+    }
+
+
+def count_steps(engine, *jobs):
+    steps, step = [], engine.step
+    engine.step = lambda: steps.append(1) or step()
+    return run(engine, *jobs), len(steps)

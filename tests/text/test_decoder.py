@@ -9,30 +9,30 @@ from transformers import AutoTokenizer
 
 from latentgate_models.checkpoint import locate
 from latentgate_models.contract import LoadError
-from latentgate_models.contract.text import Chat, Echo
+from latentgate_models.contract.text import Chat, Sampling
 from latentgate_models.ops.cpu.backend import CpuOps
 from latentgate_models.ops.reference import ReferenceOps
 from latentgate_models.text.decoder import Decoder
 from latentgate_models.text.load import load_text_engine
 from latentgate_models.text.model import Limits
 from tests.processes import SMOL
-from tests.text.checkpoints import greedy, job, oracle, random_tokens, run, save_random, tokens_of
+from tests.text.checkpoints import (
+    LIMITS,
+    PROMPTS,
+    assert_matches,
+    count_steps,
+    greedy,
+    job,
+    oracle,
+    rope,
+    run,
+    save_random,
+    tokens_of,
+)
 
-LIMITS = Limits(cache_bytes=8 << 20, step_tokens=50)
 EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
 SCALED = {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "logits_scaling": 2.0}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-
-def rope(kind, **more):
-    return {
-        "rope_parameters": {
-            "rope_type": kind,
-            "rope_theta": 1e4,
-            "original_max_position_embeddings": 64,
-            **more,
-        }
-    }
 
 
 FAMILIES = {
@@ -50,21 +50,6 @@ FAMILIES = {
     "mixtral": EXPERTS | {"sliding_window": 21},
     "qwen3_moe": EXPERTS | {"moe_intermediate_size": 20, "mlp_only_layers": [1]},
 }
-PROMPTS = [random_tokens(length, seed=length) for length in (1, 37, 140)]
-
-
-def assert_matches(engine, model, name="m"):
-    """Greedy tokens among neighbours, and the logprob of every token of a long prompt."""
-    jobs = [job(str(i), prompt, model=name) for i, prompt in enumerate(PROMPTS)]
-    *logs, scored = run(
-        engine, *jobs, job("echo", PROMPTS[-1], 0, model=name, echo=True, logprobs=0)
-    )
-    assert list(map(tokens_of, logs)) == [greedy(model, prompt, 12) for prompt in PROMPTS]
-    [echo] = [event for event in scored if isinstance(event, Echo)]
-    tokens = torch.tensor(PROMPTS[-1])
-    expected = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
-    ours = torch.tensor([[each.value] for each in echo.logprobs[1:]])
-    torch.testing.assert_close(ours, expected, atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -155,4 +140,17 @@ def test_the_context_is_what_the_cache_holds(tmp_path):
     save_random(tmp_path, "llama")
     assert 0 < load_text_engine(tmp_path, CpuOps(), Limits(100_000)).card.context_length < 512
     with pytest.raises(LoadError, match="kv-cache-mb"):
-        load_text_engine(tmp_path, CpuOps(), Limits(100_000, context_length=512))
+        load_text_engine(tmp_path, CpuOps(), Limits(100_000, 512))
+
+
+def test_a_draft_model_saves_steps_and_changes_nothing(tmp_path):
+    large, small, other = (tmp_path / name for name in ("large", "small", "other"))
+    save_random(large, "llama")
+    save_random(small, "llama", torch.bfloat16)  # the same weights, rounded
+    save_random(other, "qwen3", head_dim=8)
+    jobs = [job(str(i), prompt, 60, Sampling(0.4), seed=i) for i, prompt in enumerate(PROMPTS[1:])]
+    plain, steps = count_steps(load_text_engine(large, CpuOps(), LIMITS, speculate=False), *jobs)
+    for draft, most in (small, steps / 2), (other, steps):
+        logs, taken = count_steps(load_text_engine(large, CpuOps(), LIMITS, draft=draft), *jobs)
+        assert logs == plain
+        assert taken <= most

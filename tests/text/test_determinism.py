@@ -15,7 +15,7 @@ from latentgate_models.text.pages import Pages
 from latentgate_models.text.scheduler import Scheduler
 from latentgate_models.text.speculation import Lookup
 from tests.processes import SMOL
-from tests.text.checkpoints import deltas, job, run, tokens_of
+from tests.text.checkpoints import count_steps, deltas, job, run, tokens_of
 
 WARM = Sampling(temperature=0.9, top_p=0.95, frequency_penalty=0.1, repetition_penalty=1.05)
 TEXT = " ".join(islice(prose(), 60))
@@ -93,12 +93,6 @@ class Oracle(Lookup):
 
     def propose(self, sequence, most):
         return self.tokens[len(sequence.tokens) - self.start :][:most]
-
-
-def count_steps(engine, *jobs):
-    steps, step = [], engine.step
-    engine.step = lambda: steps.append(1) or step()
-    return run(engine, *jobs), len(steps)
 
 
 def test_with_speculation(fresh, alone):

@@ -56,6 +56,8 @@ class TextRequest(Value, tag="text"):
     echo: bool = False
     json_schema: Json | None = None
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    suffix: str = ""  # for diffusion: the text after the gap
+    num_inference_steps: int | None = None  # for diffusion: passes over each block
 
 
 class TokenizeRequest(Value, tag="tokenize"):

@@ -57,7 +57,7 @@ class Experts:
 
 
 class Edits(NamedTuple):
-    """For each listed token, its logit is pulled down by the factor `penalty`, then gains `bias`."""
+    """Each listed token's logit is pulled down by the factor `penalty`, then gains `bias`."""
 
     tokens: np.ndarray  # [edits] int32, no token twice
     penalty: np.ndarray  # [edits] float32
@@ -95,6 +95,9 @@ class Ops(Protocol):
 
         An `exact` weight is never quantized.
         """
+
+    def cache_bytes(self) -> int:
+        """What the KV cache takes unless the operator says otherwise."""
 
     def pages(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
         """An empty KV cache: [layers, count, ...]."""

@@ -23,6 +23,9 @@ class ReferenceOps:
         weight = weight.to(self.device, self.dtype)
         return weight, None if bias is None else bias.to(weight)
 
+    def cache_bytes(self) -> int:
+        return 1 << 30
+
     def pages(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
         shape = layers, count, self.page_size, 2, kv_heads, head_dim
         return torch.empty(shape, dtype=self.dtype, device=self.device)

@@ -8,6 +8,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from latentgate_models.text.model import CacheShape
+
 FAMILIES = "llama mistral qwen2 qwen3 granite granitemoe mixtral qwen3_moe".split()
 ROTATIONS = "default", "linear", "llama3", "yarn"  # the others change with a sequence's length
 # The config fields that are read here, that show in the tensors, or that only training uses.
@@ -47,10 +49,19 @@ class Architecture:
     frequencies: Tensor  # [head_dim / 2]
     rotary_scale: float
 
+    @property
+    def cache(self) -> CacheShape:
+        return CacheShape(len(self.windows), self.kv_heads, self.head_dim)
+
     def turns(self, length: int) -> Tensor:
         """[length, (cos, sin), head_dim / 2]"""
         angles = torch.arange(length)[:, None].float() * self.frequencies
         return torch.stack([angles.cos(), angles.sin()], 1) * self.rotary_scale
+
+
+def foreign_keys(config: PreTrainedConfig) -> set[str]:
+    declared = {field.name for field in fields(config)}
+    return {name for name in SHARED - declared if getattr(config, name, None)}
 
 
 def read_architecture(config: PreTrainedConfig) -> Architecture:
@@ -70,7 +81,7 @@ def read_architecture(config: PreTrainedConfig) -> Architecture:
         *{rope["rope_type"]} - set(ROTATIONS),
         *set(kinds) - {"full_attention", "sliding_attention"},
         *(["partial_rotary_factor"] if rope.get("partial_rotary_factor", 1) != 1 else []),
-        *(name for name in SHARED - declared if getattr(config, name, None)),
+        *sorted(foreign_keys(config)),
         *([] if getattr(config, "is_causal", True) else ["is_causal"]),
     ]
     if unknown:

@@ -29,6 +29,7 @@ class Choice:
     ends: frozenset[int]
     hidden: frozenset[int]  # tokens that add no text
     echo: Echo | None  # until it is sent
+    suffix: list[int]
     generated: int = 0
     finish: FinishReason | None = None
     offset: int = 0  # characters before the next token

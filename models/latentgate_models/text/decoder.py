@@ -1,7 +1,7 @@
 """The native decoder: Llama and its relatives, dense or with experts, written over `Ops`."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 
 import torch
@@ -26,10 +26,11 @@ class Decoder:
         step_tokens: int,
     ) -> None:
         self._ops, self._shape, self._weights = ops, shape, weights
-        self._cache = PagedCache(ops, len(weights.layers), pages, shape.kv_heads, shape.head_dim)
+        self._cache = PagedCache(ops, shape.cache, pages)
         self._turns = shape.turns(context).to(ops.device)
         self._step_tokens = step_tokens
         self._buffers: dict[tuple[str, int], Tensor] = {}
+        self._buffer = lru_cache(1024)(self._rows_of_buffer)  # slicing costs as much as a kernel
 
     def forward(self, spans: Sequence[Span], copies: Sequence[tuple[int, int]]) -> Tensor:
         self._cache.copy(copies)
@@ -104,7 +105,7 @@ class Decoder:
         self._ops.take(x, batch.outputs, taken)
         return taken
 
-    def _buffer(self, name: str, rows: int, width: int) -> Tensor:
+    def _rows_of_buffer(self, name: str, rows: int, width: int) -> Tensor:
         """[rows, width], always at the same address."""
         if (name, width) not in self._buffers:
             shape, ops = (self._step_tokens, width), self._ops

@@ -1,24 +1,19 @@
 """The engine for autoregressive text. A step is: schedule, run the model, sample."""
 
-from collections.abc import Iterator
 from collections.abc import Sequence as Series
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from torch import Tensor
 
 from latentgate_models.contract import Card, Event, Job, RequestError
+from latentgate_models.contract.text import TextRequest
 from latentgate_models.ops import Ops, Score, Span
 from latentgate_models.text.choice import Choice
 from latentgate_models.text.model import Model
 from latentgate_models.text.preparer import Generation, Preparer
+from latentgate_models.text.roster import Roster
 from latentgate_models.text.scheduler import Chunk, Scheduler, Sequence
 from latentgate_models.text.speculation import Drafter, spare_rows
-
-NO_TOKEN = (
-    "No token could be chosen: the model's output is not a number, or `min_tokens` bars all that "
-    "the schema allows."
-)
 
 
 class Turn(NamedTuple):
@@ -42,25 +37,20 @@ class TextEngine:
         )
         self.model, self.preparer, self.scheduler = model, preparer, scheduler
         self._ops, self._drafter = ops, drafter
-        self._jobs: dict[str, Generation] = {}
         self._choices: dict[Sequence, Choice] = {}  # the unfinished ones
-        self._events: list[tuple[str, Event]] = []
+        self._roster = Roster(self._start, self._stop)
 
     def prepare(self, job: Job, log: Series[Event]) -> Generation:
+        for name in "suffix", "num_inference_steps":
+            if isinstance(job.request, TextRequest) and getattr(job.request, name):
+                raise RequestError(f"`{name}` is for diffusion models: leave it out.", name)
         return self.preparer.prepare(job, log)
 
     def add(self, generation: Generation) -> None:
-        self._jobs[generation.job_id] = generation
-        self._events += [(generation.job_id, event) for event in generation.ready]
-        for choice in generation.choices:
-            if not choice.finish:
-                self._choices[choice.sequence] = choice
-                self.scheduler.add(choice.sequence)
-        self._end_if_finished(generation)
+        self._roster.add(generation)
 
     def cancel(self, job_id: str) -> None:
-        self._events = [pair for pair in self._events if pair[0] != job_id]
-        self._forget(job_id)
+        self._roster.cancel(job_id)
 
     def room(self) -> int:
         return self.scheduler.room()
@@ -82,8 +72,15 @@ class TextEngine:
                 raise
             while turns:
                 turns = self._sample(turns, logits)
-        events, self._events = self._events, []
-        return events
+        return self._roster.drain()
+
+    def _start(self, choice: Choice) -> None:
+        self._choices[choice.sequence] = choice
+        self.scheduler.add(choice.sequence)
+
+    def _stop(self, choice: Choice) -> None:
+        del self._choices[choice.sequence]
+        self.scheduler.remove(choice.sequence)
 
     def _forward(self) -> tuple[list[Turn], Tensor]:
         if self._drafter:
@@ -114,24 +111,19 @@ class TextEngine:
             sequence.draft = drafter.propose(sequence, most) if most > 0 and decoding else []
 
     def _sample(self, turns: list[Turn], logits: Tensor) -> list[Turn]:
-        """Give each choice a token. Returns those whose draft guessed it, and so have another row."""
+        """Give each choice a token. Those whose draft guessed it have another turn."""
         draws = {}
         for turn in turns:
-            with self._failing_alone(turn.choice):
+            with self._roster.failing_alone(turn.choice):
                 draws[turn] = turn.choice.draw(turn.row)
         picked = dict(zip(draws, self._ops.sample(logits, list(draws.values())), strict=True))
         scores, following = self._scores(picked, logits), []
         for turn, token in picked.items():
-            choice, sequence = turn.choice, turn.choice.sequence
-            if sequence not in self._choices:  # another choice of its job has failed
-                continue
-            with self._failing_alone(choice):
-                if token < 0:
-                    raise RequestError(NO_TOKEN, status=422)
-                self._accept(choice, token, scores.get(turn))
-                if sequence.draft and sequence.draft.pop(0) == token:
-                    sequence.computed += 1
-                    following.append(Turn(choice, turn.row + 1))
+            sequence = turn.choice.sequence
+            goes_on = self._roster.accept(turn.choice, token, scores.get(turn))
+            if goes_on and sequence.draft and sequence.draft.pop(0) == token:
+                sequence.computed += 1
+                following.append(Turn(turn.choice, turn.row + 1))
         return following
 
     def _scores(self, picked: dict[Turn, int], logits: Tensor) -> dict[Turn, Score]:
@@ -156,35 +148,6 @@ class TextEngine:
         sequence.scoring += len(tokens)
         if sequence.computed == len(sequence.tokens):
             sequence.scoring, choice.offset = None, len(echo.text)
-            self._events.append((choice.job_id, echo))
+            self._roster.emit(choice, echo)
             if not choice.limit:
-                self._accept(choice, None, None)
-
-    def _accept(self, choice: Choice, token: int | None, score: Score | None) -> None:
-        self._events.append((choice.job_id, choice.accept(token, score)))
-        if choice.finish:
-            self._retire(choice)
-            self._end_if_finished(self._jobs[choice.job_id])
-
-    @contextmanager
-    def _failing_alone(self, choice: Choice) -> Iterator[None]:
-        try:
-            yield
-        except RequestError as error:
-            if choice.job_id in self._jobs:
-                self._forget(choice.job_id)
-                self._events.append((choice.job_id, error.failure))
-
-    def _end_if_finished(self, generation: Generation) -> None:
-        if all(choice.finish for choice in generation.choices):
-            self._forget(generation.job_id)
-            self._events.append((generation.job_id, generation.done()))
-
-    def _forget(self, job_id: str) -> None:
-        if generation := self._jobs.pop(job_id, None):
-            for choice in generation.choices:
-                self._retire(choice)
-
-    def _retire(self, choice: Choice) -> None:
-        if self._choices.pop(choice.sequence, None):
-            self.scheduler.remove(choice.sequence)
+                self._roster.accept(choice, None)

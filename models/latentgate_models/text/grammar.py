@@ -52,7 +52,7 @@ class Constraint:
 
     def begin_calls(self, text: str) -> bool:
         """`text` came with the marker, in one token. False if no call can start so."""
-        assert self.calls
+        assert self.calls and self.vocabulary.guide
         matcher, tokens = self.calls.deep_copy(), self.vocabulary.guide.greedy_tokenize(text)
         if matcher.try_consume_tokens(tokens) < len(tokens):
             return False
@@ -107,7 +107,8 @@ def _call_rules(
     )
     opening, closing = (_literal(vocabulary, text) for text in (dialect.opening, dialect.closing))
     space = '" "?' if dialect.marker else ""
-    return f"calls: {space} {opening} call {more} {closing}\ncall: {' | '.join(calls)}\n{''.join(rules)}"
+    rules.append(f"call: {' | '.join(calls)}\n")
+    return f"calls: {space} {opening} call {more} {closing}\n{''.join(rules)}"
 
 
 def _thinking(vocabulary: Vocabulary, thought: str | None) -> str:
@@ -126,12 +127,16 @@ def _literal(vocabulary: Vocabulary, text: str) -> str:
     terms = []
     for part in filter(None, re.split(r"(<[^<>]+>|\[[A-Z_]+\])", text)):
         token = vocabulary.added.get(part)
-        control = token is not None and vocabulary.guide.is_special_token(token)
+        control = (
+            token is not None and vocabulary.guide and vocabulary.guide.is_special_token(token)
+        )
         terms.append(f"<[{token}]>" if control else json.dumps(part, ensure_ascii=False))
     return " ".join(terms)
 
 
 def _compile(vocabulary: Vocabulary, lark: str, field: str) -> LLMatcher:
+    if not vocabulary.guide:
+        raise RequestError(f"This model's tokenizer cannot enforce `{field}`: leave it out.", field)
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(
         vocabulary.guide, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits

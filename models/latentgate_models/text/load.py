@@ -1,11 +1,14 @@
-"""Builds the text engine for a checkpoint's folder."""
+"""Builds the text engine for a checkpoint's folder, by the fastest route that is right for it."""
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig
 
@@ -16,15 +19,18 @@ from latentgate_models.text.architecture import NotNativeError, read_architectur
 from latentgate_models.text.decoder import Decoder
 from latentgate_models.text.engine import TextEngine
 from latentgate_models.text.lora import Adapter
-from latentgate_models.text.model import Limits, page_bytes
+from latentgate_models.text.model import Limits, Model
 from latentgate_models.text.pages import Pages
 from latentgate_models.text.preparer import Preparer
 from latentgate_models.text.scheduler import Scheduler
-from latentgate_models.text.speculation import Lookup
+from latentgate_models.text.speculation import Drafter, DraftModel, Lookup
 from latentgate_models.text.vocabulary import Vocabulary
 from latentgate_models.text.weights import read_weights
 
 logger = logging.getLogger(__name__)
+
+UNSTATED_CONTEXT = 8192  # for models, such as recurrent ones, whose config names no limit
+DIFFUSION_BATCH = 8  # every sequence brings a whole block of rows, so few fill the cores
 
 
 def load_text_engine(
@@ -35,58 +41,138 @@ def load_text_engine(
     speculate: bool = True,
     draft: Path | None = None,
 ) -> Engine[Any]:
-    limits = limits.on(ops)
+    torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        shape = read_architecture(config)
-        adapters = {name: Adapter(path) for name, path in loras.items()}
-        page = page_bytes(ops, len(shape.windows), shape.kv_heads, shape.head_dim)
-        pages = Pages(limits.cache_bytes // page, ops.page_size)
-        context = _context_length(config.max_position_embeddings, pages, limits)
-        weights = read_weights(folder, shape, ops, adapters)
-        model = Decoder(ops, shape, weights, pages.count, context, limits.step_tokens)
-        defaults = _generation_config(folder)
-        ends = [*_listed(config.eos_token_id), *_listed(defaults.get("eos_token_id"))]
-        vocabulary = Vocabulary(folder, shape.vocabulary, ends)
-    except NotNativeError as error:
-        raise LoadError(f"{folder} is not supported: the decoder does not know {error}") from None
-    except (OSError, ValueError, SafetensorError) as error:
-        raise LoadError(f"{folder} did not load: {str(error).splitlines()[0]}") from None
-    scheduler = Scheduler(pages, limits.max_sequences, limits.step_tokens)
-    preparer = Preparer(vocabulary, context, defaults, loras)
-    engine = TextEngine(model, ops, preparer, scheduler, Lookup() if speculate else None)
+        loader = _Loader(_Checkpoint(folder), ops, limits, speculate)
+        try:
+            engine = loader.native(loras, _Checkpoint(draft) if draft else None)
+        except NotNativeError as error:
+            if loras or draft:
+                message = f"--lora and --draft-model need the native decoder, which lacks {error}"
+                raise LoadError(message) from None
+            engine = loader.hosted(str(error))
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise LoadError(f"{folder} did not load: {str(error).strip().splitlines()[0]}") from None
     _warm_up(engine)
     return engine
 
 
-def _generation_config(folder: Path) -> Json:
-    path = folder / "generation_config.json"
-    return json.loads(path.read_bytes()) if path.exists() else {}
+class _Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        text, path = self.config.get_text_config(), folder / "generation_config.json"
+        self.defaults: Json = json.loads(path.read_bytes()) if path.exists() else {}
+        self.trained = max(getattr(text, "max_position_embeddings", 0) or 0, 0) or UNSTATED_CONTEXT
+        ends = [getattr(text, "eos_token_id", None), self.defaults.get("eos_token_id")]
+        listed = [token for end in ends for token in (end if isinstance(end, list) else [end])]
+        if not hasattr(text, "vocab_size"):
+            raise LoadError(f"{folder} holds a {self.config.model_type}, which is no text model")
+        self.vocabulary = Vocabulary(folder, text.vocab_size, listed)
 
 
-def _listed(tokens: int | list[int] | None) -> list[int]:
-    return [tokens] if isinstance(tokens, int) else tokens or []
+@dataclass
+class _Loader:
+    checkpoint: _Checkpoint
+    ops: Ops
+    limits: Limits
+    speculate: bool
 
-
-def _context_length(trained: int, pages: Pages, limits: Limits) -> int:
-    cached = pages.count * pages.size
-    wanted = limits.context_length or min(trained, max(cached, 1))
-    if wanted > trained:
-        raise LoadError(f"--context-length is over the model's own, {trained}")
-    if wanted > cached:
-        raise LoadError(
-            f"the KV cache holds {cached} tokens, fewer than the context: raise --kv-cache-mb"
+    def native(self, loras: Mapping[str, Path], draft: _Checkpoint | None) -> Engine[Any]:
+        checkpoints = [self.checkpoint, *filter(None, [draft])]
+        shapes = [read_architecture(each.config) for each in checkpoints]
+        if draft and not self.checkpoint.vocabulary.agrees_with(draft.vocabulary):
+            raise LoadError("the draft model has other tokens than the model that it drafts for")
+        adapters = [{name: Adapter(path) for name, path in loras.items()}, {}]
+        weights = [
+            read_weights(each.folder, shape, self.ops, own)
+            for each, shape, own in zip(checkpoints, shapes, adapters, strict=False)
+        ]
+        pages, context = self.limits.cache(
+            self.ops, self.checkpoint.trained, *(s.cache for s in shapes)
         )
-    if wanted < trained and not limits.context_length:
-        logger.warning(
-            "the context is %d tokens, not %d; raise --kv-cache-mb for more", wanted, trained
+        rows = self.limits.step_tokens * len(checkpoints)  # a draft re-reads a token of each chunk
+        model, *small = (
+            Decoder(self.ops, shape, own, pages, context, rows)
+            for shape, own in zip(shapes, weights, strict=True)
         )
-    return wanted
+        size = min(each.vocabulary.size for each in checkpoints)
+        drafter = DraftModel(small[0], self.ops, size) if small else Lookup()
+        return self._engine(model, pages, context, drafter, loras)
+
+    def hosted(self, reason: str) -> Engine[Any]:
+        # Importing transformers' networks takes seconds, which the native decoder is spared.
+        from latentgate_models.text import paged
+        from latentgate_models.text.hosted import host
+        from latentgate_models.text.unbatched import UnbatchedNetwork
+
+        folder, config, ops = self.checkpoint.folder, self.checkpoint.config, self.ops
+        if config.model_type == "diffusion_gemma" or _is_masked(config):
+            return self._diffusion()
+        causal = transformers.AutoModelForCausalLM
+        if config.is_encoder_decoder:
+            raise LoadError(f"{folder} holds an encoder-decoder model, which is not supported")
+        if paged.can_page(config):
+            network = host(causal, folder, ops, attn_implementation=paged.IMPLEMENTATION)
+            pages, context = self.limits.cache(
+                ops, self.checkpoint.trained, paged.cache_shape(config)
+            )
+            return self._engine(paged.PagedNetwork(network, ops, pages), pages, context, Lookup())
+        context = self.limits.context(self.checkpoint.trained)
+        model = UnbatchedNetwork(host(causal, folder, ops), context)
+        logger.warning("running one sequence at a time, unbatched: the fast routes lack %s", reason)
+        # The scheduler still counts pages, though none holds anything.
+        scheduler = Scheduler(Pages(1, context), max_sequences=1, step_tokens=context, reuse=False)
+        preparer = Preparer(self.checkpoint.vocabulary, context, self.checkpoint.defaults)
+        return TextEngine(model, ops, preparer, scheduler)
+
+    def _diffusion(self) -> Engine[Any]:
+        from latentgate_models.text.diffusion.engine import DiffusionEngine
+        from latentgate_models.text.diffusion.gemma import GemmaDenoiser
+        from latentgate_models.text.diffusion.masked import MaskedDenoiser
+        from latentgate_models.text.hosted import host
+
+        folder, vocabulary, ops = self.checkpoint.folder, self.checkpoint.vocabulary, self.ops
+        capacity = min(self.limits.max_sequences, DIFFUSION_BATCH)
+        if _is_masked(self.checkpoint.config):
+            masked = MaskedDenoiser(
+                host(transformers.AutoModelForMaskedLM, folder, ops), ops, vocabulary
+            )
+            context = self.limits.context(masked.context)
+            # The denoiser puts the special tokens around the whole canvas itself.
+            preparer = Preparer(vocabulary, context, {"temperature": 0}, add_special_tokens=False)
+            return DiffusionEngine(masked, preparer, capacity)
+        network = host(
+            transformers.DiffusionGemmaForBlockDiffusion, folder, ops, attn_implementation="sdpa"
+        )
+        preparer = Preparer(vocabulary, self.limits.context(self.checkpoint.trained), {})
+        return DiffusionEngine(GemmaDenoiser(network, ops), preparer, capacity)
+
+    def _engine(
+        self,
+        model: Model,
+        pages: int,
+        context: int,
+        drafter: Drafter,
+        adapters: Collection[str] = (),
+    ) -> Engine[Any]:
+        limits, checkpoint = self.limits, self.checkpoint
+        scheduler = Scheduler(
+            Pages(pages, self.ops.page_size), limits.max_sequences, limits.step_tokens
+        )
+        preparer = Preparer(checkpoint.vocabulary, context, checkpoint.defaults, adapters)
+        return TextEngine(model, self.ops, preparer, scheduler, drafter if self.speculate else None)
+
+
+def _is_masked(config: Any) -> bool:
+    return any(name.endswith("ForMaskedLM") for name in config.architectures or [])
 
 
 def _warm_up(engine: Engine[Any]) -> None:
     """Compile every kernel now, and not under the first request."""
+    autoregressive = isinstance(engine, TextEngine)
+    options: Json = {"logprobs": 1} if autoregressive else {"num_inference_steps": 1}
     for model in ("", *engine.card.adapters):
-        job = Job("warm-up", model, TextRequest([[0]], max_tokens=1, logprobs=1), seed=0)
+        job = Job("warm-up", model, TextRequest([[0]], max_tokens=1, **options), seed=0)
         engine.add(engine.prepare(job, []))
         engine.step()

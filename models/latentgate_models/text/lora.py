@@ -1,4 +1,4 @@
-"""LoRA adapters in PEFT's format. They stay apart from the base weights, which all of them share."""
+"""LoRA adapters in PEFT's format. They stay apart from the base weights, which all share."""
 
 import json
 import math

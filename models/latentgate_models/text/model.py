@@ -1,12 +1,16 @@
-"""What the engine needs of a network."""
+"""What the engine needs of a network, and how much memory that network may use."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from latentgate_models.contract import LoadError
 from latentgate_models.ops import Ops, Span
+
+logger = logging.getLogger(__name__)
 
 
 class Model(Protocol):
@@ -17,36 +21,52 @@ class Model(Protocol):
         """
 
 
+class CacheShape(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+
+class PagedCache:
+    """The KV cache's memory: `layers[layer]` is what `Ops.attention` takes."""
+
+    def __init__(self, ops: Ops, shape: CacheShape, pages: int) -> None:
+        self.memory = ops.pages(shape.layers, pages, shape.kv_heads, shape.head_dim)
+        self.layers = self.memory.unbind()
+
+    def copy(self, copies: Sequence[tuple[int, int]]) -> None:
+        for source, target in copies:
+            if source != target:
+                self.memory[:, target] = self.memory[:, source]
+
+
 @dataclass(frozen=True)
 class Limits:
     """The operator's settings."""
 
     cache_bytes: int | None = None
     context_length: int | None = None
-    max_sequences: int | None = None
-    step_tokens: int | None = None
+    max_sequences: int = 64
+    step_tokens: int = 256
 
-    def on(self, ops: Ops) -> "Limits":
-        return Limits(
-            self.cache_bytes or 2 << 30,
-            self.context_length,
-            self.max_sequences or 64,
-            self.step_tokens or 256,
-        )
+    def context(self, trained: int) -> int:
+        if (self.context_length or 0) > trained:
+            raise LoadError(f"--context-length is over the model's own, {trained}")
+        return self.context_length or trained
 
-
-class PagedCache:
-    """The KV cache's memory: `layers[layer]` is what `Ops.attention` takes."""
-
-    def __init__(self, ops: Ops, layers: int, count: int, kv_heads: int, head_dim: int) -> None:
-        self._memory = ops.pages(layers, count, kv_heads, head_dim)
-        self.layers = self._memory.unbind()
-
-    def copy(self, copies: Sequence[tuple[int, int]]) -> None:
-        for source, target in copies:
-            if source != target:
-                self._memory[:, target] = self._memory[:, source]
-
-
-def page_bytes(ops: Ops, layers: int, kv_heads: int, head_dim: int) -> int:
-    return ops.pages(layers, 1, kv_heads, head_dim).nbytes
+    def cache(self, ops: Ops, trained: int, *shapes: CacheShape) -> tuple[int, int]:
+        """How many pages each of `shapes` gets, and the context length that they allow."""
+        size, wanted = ops.page_size, self.context(trained)
+        page = sum(PagedCache(ops, shape, 1).memory.nbytes for shape in shapes)
+        if self.cache_bytes:
+            pages = self.cache_bytes // page
+        else:
+            pages = max(ops.cache_bytes() // page, -(-(self.context_length or 8192) // size))
+        pages = min(pages, -(-wanted // size) * self.max_sequences)
+        if pages * size < (self.context_length or 2):
+            raise LoadError(f"the KV cache holds only {pages * size} tokens: raise --kv-cache-mb")
+        if pages * size < wanted:
+            logger.warning(
+                "the context is %d tokens of %d; see --kv-cache-mb", pages * size, wanted
+            )
+        return pages, min(wanted, pages * size)

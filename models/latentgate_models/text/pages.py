@@ -8,7 +8,8 @@ from array import array
 from bisect import bisect_left
 from collections import Counter, OrderedDict
 from hashlib import sha256
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 
 Tokens = tuple[int, ...]
 
@@ -62,7 +63,9 @@ class Pages:
         siblings = self._following.get(before, [])
         at = bisect_left(siblings, (tokens, 0))
         neighbours = siblings[max(at - 1, 0) : at + 1]
-        matches = ((len(commonprefix([tokens, theirs])), page) for theirs, page in neighbours)
+        matches = (
+            (sum(takewhile(bool, map(eq, tokens, theirs))), page) for theirs, page in neighbours
+        )
         return max(matches, default=(0, -1))
 
     def forget(self) -> None:

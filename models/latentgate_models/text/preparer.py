@@ -53,11 +53,12 @@ class Preparer:
         context_length: int,
         defaults: Json,
         adapters: Collection[str] = (),
+        add_special_tokens: bool = True,
     ) -> None:
         """`defaults` is the checkpoint's generation config."""
         self.context_length, self.adapters = context_length, tuple(adapters)
         self._vocabulary, self._defaults = vocabulary, defaults
-        self._template = ChatTemplate(vocabulary)
+        self._template, self._special = ChatTemplate(vocabulary), add_special_tokens
 
     def prepare(self, job: Job, log: Series[Event]) -> Generation:
         if isinstance(job.request, TokenizeRequest):
@@ -89,9 +90,7 @@ class Preparer:
         tokens = self._encode(job, request.prompt, request.add_special_tokens, "tokens")
         return Tokenized(tokens, self._vocabulary.decode(tokens), self.context_length)
 
-    def _encode(
-        self, job: Job, prompt: Prompt, special: bool = True, name: str = "prompt"
-    ) -> list[int]:
+    def _encode(self, job: Job, prompt: Prompt, special: bool, name: str) -> list[int]:
         if isinstance(prompt, Chat):
             tokens = self._template.encode(prompt, job.created)
         else:
@@ -99,32 +98,40 @@ class Preparer:
         self._vocabulary.check(tokens, name)
         return tokens
 
-    def _fit(self, job: Job, prompt: Prompt, max_tokens: int | None) -> tuple[list[int], int]:
-        """The prompt's tokens, and how many may follow."""
+    def _fit(
+        self, job: Job, prompt: Prompt, request: TextRequest
+    ) -> tuple[list[int], list[int], int]:
+        """The prompt's tokens, the suffix's, and how many may be written."""
         context, name = self.context_length, "messages" if isinstance(prompt, Chat) else "prompt"
+
+        def too_long(problem: str) -> RequestError:
+            message = f"This model's maximum context length is {context} tokens, but {problem}."
+            return RequestError(message, name, "context_length_exceeded")
+
         # Tokenizing megabytes takes seconds, so what cannot fit is refused by its size.
-        if (size := _size(prompt)) > max(context * self._vocabulary.longest_piece, 1 << 16):
-            problem = f"the prompt's {size} bytes cannot fit. Shorten it"
-        elif not (tokens := self._encode(job, prompt)):
+        size = _size(prompt) + _size(request.suffix)
+        if size > max(context * self._vocabulary.longest_piece, 1 << 16):
+            raise too_long(f"the prompt's {size} bytes cannot fit. Shorten it")
+        tokens = self._encode(job, prompt, self._special, name)
+        suffix = self._encode(job, request.suffix, False, "suffix") if request.suffix else []
+        given, wanted = len(tokens) + len(suffix), request.max_tokens
+        if not given:
             raise RequestError("The prompt is empty: give it at least one token.", name)
-        elif len(tokens) + (1 if max_tokens is None else max_tokens) <= context:
-            return tokens, context - len(tokens) if max_tokens is None else max_tokens
-        elif len(tokens) >= context:
-            problem = f"the prompt has {len(tokens)} tokens. Shorten it"
-        else:
-            problem = (
-                f"the prompt has {len(tokens)} tokens and `max_tokens` is {max_tokens}. "
-                f"Shorten it, or set `max_tokens` to {context - len(tokens)} or less"
+        if given + (wanted != 0) > context:
+            raise too_long(f"the prompt has {given} tokens. Shorten it")
+        if given + (wanted or 0) > context:
+            raise too_long(
+                f"the prompt has {given} tokens and `max_tokens` is {wanted}. "
+                f"Shorten it, or set `max_tokens` to {context - given} or less"
             )
-        message = f"This model's maximum context length is {context} tokens, but {problem}."
-        raise RequestError(message, name, "context_length_exceeded")
+        return tokens, suffix, context - given if wanted is None else wanted
 
     def _choices(self, job: Job, request: TextRequest, number: int) -> Iterator[Choice]:
         vocabulary, dialect = self._vocabulary, self._template.dialect
         prompt, schema = request.prompts[number], request.json_schema
         if isinstance(prompt, Chat) and request.tool_choice.mode == "none":
             prompt = msgspec.structs.replace(prompt, tools=[])
-        tokens, limit = self._fit(job, prompt, request.max_tokens)
+        tokens, suffix, limit = self._fit(job, prompt, request)
         tools = prompt.tools if isinstance(prompt, Chat) else []
         thought = self._thought(tokens) if isinstance(prompt, Chat) else None
         constraint = constrain(vocabulary, schema, tools, request.tool_choice, dialect, thought)
@@ -171,6 +178,7 @@ class Preparer:
                 ends,
                 hidden,
                 None if echo is None else Echo(index, echo),
+                suffix,
                 offset=len(echo or ""),
             )
 

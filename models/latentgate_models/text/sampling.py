@@ -14,12 +14,6 @@ from latentgate_models.ops import Draw, Edits
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
-def uniform(seed: int, choice: int, position: int) -> float:
-    """Noise in [0, 1) that depends on nothing else, and is exact in float32."""
-    digest = blake2b(struct.pack("<3q", seed, choice, position), digest_size=3).digest()
-    return int.from_bytes(digest) / 2**24
-
-
 class Sampler:
     def __init__(
         self,
@@ -32,7 +26,7 @@ class Sampler:
     ) -> None:
         """`key` is (seed, choice). `banned` cannot be among the first `banned_until` tokens."""
         layers = structs.asdict(asked), defaults, NEUTRAL
-        *self._filters, self._penalty = (
+        self._temperature, self._top_k, self._top_p, self._min_p, self._penalty = (
             next(layer[name] for layer in layers if layer.get(name) is not None)
             for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
         )
@@ -47,12 +41,19 @@ class Sampler:
         for token in self._seen | self._banned | asked.logit_bias.keys():
             self._edit(token)
 
-    def draw(self, row: int, allowed: np.ndarray | None) -> Draw:
+    def bits(self, counter: int) -> int:
+        """63 random bits that depend on the seed, the choice and `counter` alone."""
+        digest = blake2b(struct.pack("<3q", *self._key, counter), digest_size=8).digest()
+        return int.from_bytes(digest) >> 1
+
+    def draw(self, row: int, allowed: np.ndarray | None = None, ahead: int = 0) -> Draw:
+        """For the next token or, with its noise, for one further `ahead`."""
         count = len(self._slots)
         edits = Edits(*(part[:count] for part in self._edits)) if count else None
-        temperature, top_k, top_p, min_p = self._filters
-        noise = uniform(*self._key, self._position)
-        return Draw(row, noise, temperature, top_k, top_p, min_p, edits, allowed)
+        noise = self.bits(self._position + ahead) % 2**24 / 2**24  # exact in float32
+        return Draw(
+            row, noise, self._temperature, self._top_k, self._top_p, self._min_p, edits, allowed
+        )
 
     def accept(self, token: int) -> None:
         self._position += 1

@@ -112,7 +112,7 @@ class Scheduler:
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Give it pages for its known tokens, pre-empting the youngest. False if that was itself."""
+        """Find pages for its known tokens, pre-empting the youngest. False if that is itself."""
         while self._lacking(sequence) > self.pages.available:
             youngest = self.running.pop()
             self._vacate(youngest)

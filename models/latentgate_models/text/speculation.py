@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from latentgate_models.ops import Ops, Span
 from latentgate_models.text.choice import Choice
+from latentgate_models.text.model import Model
 from latentgate_models.text.scheduler import Sequence, Step
 
 ROWS = 16  # a step of this many rows takes about twice as long as one of a single row
@@ -67,3 +69,46 @@ class Lookup:
 
     def revise(self, step: Step, choices: Series[Choice]) -> None:
         """Its guesses are final."""
+
+
+class DraftModel:
+    """A small model follows every step, on its own copy of the same pages, and writes the drafts.
+
+    It samples with the large model's noise, so the two agree more often than by chance.
+    """
+
+    def __init__(self, model: Model, ops: Ops, vocabulary: int) -> None:
+        self._model, self._ops, self._vocabulary = model, ops, vocabulary
+        self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
+
+    def propose(self, sequence: Sequence, most: int) -> list[int]:
+        record = self._records.setdefault(sequence, _Record())
+        record.update(sequence.tokens)
+        trying_again = len(sequence.tokens) % 16 == 0
+        return [0] * min(max(int(6 * record.trust - 1), trying_again), most)
+
+    def revise(self, step: Step, choices: Series[Choice]) -> None:
+        spans = []
+        for sequence, start, _, _ in step.chunks:
+            start = max(start - 1, 0)  # the end of a draft that was wholly right is still unread
+            known = [t % self._vocabulary for t in sequence.tokens[start : sequence.computed]]
+            spans.append(Span(known, start, sequence.pages, bool(sequence.draft)))
+        logits, ahead = self._model.forward(spans, step.copies), 0
+        pairs = list(zip(step.chunks, choices, strict=True))
+        while pairs := [pair for pair in pairs if len(pair[0].sequence.draft) > ahead]:
+            if ahead:
+                spans = [
+                    Span([each.draft[ahead - 1]], each.computed + ahead - 1, each.pages, 1)
+                    for each in (chunk.sequence for chunk, _ in pairs)
+                ]
+                logits = self._model.forward(spans, [])
+            draws = [
+                choice.sampler.draw(row, ahead=ahead)._replace(edits=None)
+                for row, (_, choice) in enumerate(pairs)
+            ]
+            tokens = self._ops.sample(logits[:, : self._vocabulary], draws)
+            for (chunk, _), token in zip(pairs, tokens, strict=True):
+                sequence = chunk.sequence
+                sequence.draft[ahead] = chunk.tokens[1 + ahead] = max(token, 0)
+                self._records[sequence].guess = sequence.computed, sequence.draft[0]
+            ahead += 1

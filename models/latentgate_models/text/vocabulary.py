@@ -3,31 +3,47 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-import llguidance.hf
+from llguidance import LLTokenizer
+from llguidance.hf import from_tokenizer
 from transformers import AutoTokenizer
 
 from latentgate_models.contract import LoadError, RequestError
 
 
 class Vocabulary:
-    def __init__(self, folder: Path, size: int, ends: Iterable[int]) -> None:
+    def __init__(self, folder: Path, size: int, ends: Iterable[int | None]) -> None:
         """`size` is the number of logits, and `ends` the checkpoint's end tokens."""
-        self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(folder)
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers made one up
-            raise LoadError(f"{folder} has no tokenizer files")
-        self.size = size
-        self.ends = frozenset({*ends, tokenizer.eos_token_id} - {None})
-        self.guide = llguidance.hf.from_tokenizer(
-            tokenizer, max(size, len(tokenizer)), sorted(self.ends) or None
-        )
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         added = tokenizer.added_tokens_decoder
+        if len(tokenizer) <= len(added) + 1:  # transformers made one up
+            raise LoadError(f"{folder} has no tokenizer files")
+        self.tokenizer, self.size = tokenizer, size
         self.added: dict[str, int] = {token.content: i for i, token in added.items()}
-        self.special = frozenset(i for i, token in added.items() if token.special)
-        self.pieces = [self.guide.decode_bytes([token]) for token in range(len(tokenizer))]
-        self.pieces += [b""] * (size - len(tokenizer))
+        self.special = frozenset(i for i, token in added.items() if token.special and i < size)
+        known = range(min(size, len(tokenizer)))
+        self.ends = frozenset(
+            t for t in (*ends, tokenizer.eos_token_id) if t is not None and t in known
+        )
+        self.guide: LLTokenizer | None
+        try:
+            self.guide = from_tokenizer(
+                tokenizer, max(size, len(tokenizer)), sorted(self.ends) or None
+            )
+            self.pieces = [self.guide.decode_bytes([token]) for token in known]
+        except ValueError:  # its tokens are whole characters, as WordPiece's are, and not bytes
+            self.guide, word = None, self.encode("a", special=False)
+            skip = len(self.decode(word))
+            self.pieces = [self.decode([*word, token])[skip:].encode() for token in known]
+        self.pieces += [b""] * (size - len(known))
         self.longest_piece = max(map(len, self.pieces))
         # SentencePiece puts a space before a text's first word, and takes it away on decoding.
         self.adds_space = self.pieces[self.encode("a", special=False)[0]].startswith(b" ")
+
+    def agrees_with(self, other: "Vocabulary") -> bool:
+        """Whether ordinary tokens have the same ids in both."""
+        extra = {*self.added.values(), *other.added.values()}
+        pairs = enumerate(zip(self.pieces, other.pieces, strict=False))
+        return all(ours == theirs or token in extra for token, (ours, theirs) in pairs)
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """With `special`, adds what the tokenizer puts around a text, such as BOS."""

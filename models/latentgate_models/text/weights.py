@@ -1,4 +1,4 @@
-"""Reads a decoder's safetensors into a back end's layout, fusing projections that share an input."""
+"""Reads a decoder's safetensors into a back end's layout, fusing projections of one input."""
 
 import json
 from collections.abc import Mapping
@@ -128,8 +128,8 @@ class _Reader:
 
     def _mlp(self, at: str) -> Dense | Experts:
         if f"{at}.mlp.gate_proj.weight" in self._files:
-            gate_up = self._projection(f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj")
-            return Dense(gate_up, self._projection(f"{at}.mlp.down_proj"))
+            fused = self._projection(f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj")
+            return Dense(fused, self._projection(f"{at}.mlp.down_proj"))
         block, parts = f"{at}.block_sparse_moe", ("w1", "w3", "w2")  # Mixtral's names
         if f"{block}.input_linear.weight" in self._files:  # Granite's come stacked
             names = "router.layer", "input_linear", "output_linear"

@@ -31,7 +31,7 @@ REMEDIES = {
     "use `n`": "best_of use_beam_search length_penalty",
     "use `temperature`, `top_p`, `top_k`, `min_p` and the penalties": "mirostat dynatemp_range "
     "dry_multiplier xtc_probability top_a typical_p tfs_z no_repeat_ngram_size",
-    "leave it out": "suffix audio modalities verbosity moderation chat_template documents lora "
+    "leave it out": "audio modalities verbosity moderation chat_template documents lora "
     "continue_final_message include_stop_str_in_output truncate_prompt_tokens prompt_embeds",
 }
 UNSUPPORTED = {name: remedy for remedy, names in REMEDIES.items() for name in names.split()}
@@ -86,6 +86,9 @@ class TextBody(Generation):
     stop: Stop | Annotated[list[Stop], Field(max_length=64)] = []
     stop_token_ids: list[TokenId] = Field([], max_length=1024)
     ignore_eos: bool = False
+    num_inference_steps: int | None = Field(
+        None, ge=1, le=1024, description="For diffusion models: passes over each block."
+    )
     response_format: ResponseFormat = ResponseFormat(type="text")
     stream_options: StreamOptions = StreamOptions()
 
@@ -130,6 +133,7 @@ class TextBody(Generation):
             self.stop_token_ids,
             self.ignore_eos,
             json_schema=self.response_format.required(),
+            num_inference_steps=self.num_inference_steps,
             **more,
         )
 
@@ -143,6 +147,7 @@ class CompletionBody(TextBody):
 
     prompt: str | list[TokenId] | list[str] | list[list[TokenId]]
     max_tokens: Count = 16
+    suffix: str = Field("", description="For masked models: `max_tokens` fill the gap up to it.")
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
 
@@ -150,7 +155,9 @@ class CompletionBody(TextBody):
         prompt: Any = self.prompt
         several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         prompts = prompt if several else [prompt]
-        return self._request(prompts, self.max_tokens, logprobs=self.logprobs, echo=self.echo)
+        return self._request(
+            prompts, self.max_tokens, logprobs=self.logprobs, echo=self.echo, suffix=self.suffix
+        )
 
 
 class FunctionName(Body):

@@ -1,4 +1,4 @@
-"""Builds the engine that a checkpoint's files call for. Only that engine's libraries are imported."""
+"""Builds the engine that a checkpoint's files call for. Only its libraries are imported."""
 
 from pathlib import Path
 from typing import Any
@@ -37,8 +37,8 @@ def _load_text(folder: Path, settings: EngineSettings, loras: dict[str, Path]) -
     limits = Limits(
         settings.kv_cache_mb and settings.kv_cache_mb << 20,
         settings.context_length,
-        settings.max_sequences,
-        settings.step_tokens,
+        settings.max_sequences or Limits.max_sequences,
+        settings.step_tokens or Limits.step_tokens,
     )
     draft = locate(settings.draft_model) if settings.draft_model else None
     return load_text_engine(folder, ops, limits, loras, settings.speculate, draft)

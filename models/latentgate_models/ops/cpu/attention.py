@@ -101,19 +101,27 @@ def attend(
             store(sums[row], i, 0)
 
     end = position + tokens
+    upcoming = tables[pieces[min(piece + 1, len(pieces) - 1), 3]]  # the next task's first page
     for start in range(max(position - window + 1, 0) // STRETCH * STRETCH, end, STRETCH):
         length = min(STRETCH, end - start)
         pages = table[start // PANEL : -(-(start + length) // PANEL)]
+        # With few rows this is bound by memory, so each product fetches for a later one.
         for i, page in enumerate(pages):
-            following = keys[pages[min(i + 1, len(pages) - 1)], kv_head]
+            last = i + 1 == len(pages)
+            following = values[pages[0], kv_head, 0] if last else keys[pages[i + 1], kv_head]
             times_panel(queries, keys[page, kv_head], scores[:, i * PANEL :], False, following)
         for row in range(len(rows)):
             high = position + row // group + 1 - start
             _weigh(scores[row, :length], high - window, high, cap, states[row], sums[row])
-        for panel in range(values.shape[2]):
-            for i, page in enumerate(pages):
-                weights = scores[:, i * PANEL : min((i + 1) * PANEL, length)]
-                following = values[pages[min(i + 1, len(pages) - 1)], kv_head, panel]
+        beyond = keys[
+            table[(start + length) // PANEL] if start + length < end else upcoming, kv_head
+        ]
+        for i, page in enumerate(pages):
+            weights, last = scores[:, i * PANEL : min((i + 1) * PANEL, length)], i + 1 == len(pages)
+            for panel in range(values.shape[2]):
+                following = (
+                    beyond[panel * PANEL :] if last else values[pages[i + 1], kv_head, panel]
+                )
                 target = sums[:, panel * PANEL :]
                 times_panel(weights, values[page, kv_head, panel], target, True, following)
 

@@ -54,7 +54,9 @@ class CpuOps:
         experts, columns, depth = weight.shape
         affine = torch.ones(experts, 2, columns)
         affine[:, 1] = 0 if bias is None else bias.detach()
-        dtype = torch.int8 if self._int8 and not exact else weight.dtype
+        dtype = weight.dtype if weight.dtype in (torch.bfloat16, torch.float16) else torch.float32
+        if self._int8 and not exact:
+            dtype = torch.int8
         panels = self._weights.zeros((experts, math.ceil(columns / PANEL), depth, PANEL), dtype)
         for start in range(0, columns, 32 * PANEL):  # in slices, so that temporaries stay small
             part = weight[:, start : start + 32 * PANEL]
@@ -66,9 +68,13 @@ class CpuOps:
             panels[:, start // PANEL : start // PANEL + 32] = part.unflatten(1, (-1, PANEL)).mT
         return Packed(panels, affine)
 
+    def cache_bytes(self) -> int:
+        return 1 << 30
+
     def pages(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
         width = math.ceil(head_dim / PANEL) * PANEL
-        return Arena().zeros((layers, count, kv_heads, 2, width, PANEL), torch.float32)
+        pages = Arena().zeros((layers, count, kv_heads, 2, width, PANEL), torch.float32)
+        return pages.zero_()  # taking the memory now keeps page faults out of the first prompts
 
     def batch(self, spans: Sequence[Span]) -> Batch:
         positions: list[int] = []
@@ -139,17 +145,15 @@ class CpuOps:
     ) -> None:
         cache = pages.numpy()
         count, kv_heads, _, width, _ = cache.shape
+        assert k.shape[1] == kv_heads and k.shape[2] <= width, "kernels check no bounds"
         keys, values = cache[:, :, 0], cache[:, :, 1].reshape(count, kv_heads, -1, PANEL, PANEL)
         tasks, rows = kv_heads * len(batch.plan.pieces), attention.PIECE * q.shape[1] // kv_heads
         shape = self._crew.threads, rows, attention.STRETCH + 2 * width + LANES
         self._launch(attention.remember, tasks, k, v, keys, values, *batch.plan)
-        self._launch(
-            attention.attend,
-            tasks,
-            *(q, keys, values, *batch.plan, float(how.scale), how.window or 2**40),
-            *(float(how.soft_cap or 0), NO_FLOATS if how.sinks is None else how.sinks, out),
-            self._space.array("attention", *shape),
-        )
+        sinks = NO_FLOATS if how.sinks is None else how.sinks
+        settings = float(how.scale), how.window or 2**40, float(how.soft_cap or 0), sinks
+        scratch = self._space.array("attention", *shape)
+        self._launch(attention.attend, tasks, q, keys, values, *batch.plan, *settings, out, scratch)
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
         (rows, width), inner = x.shape, experts.down.panels.shape[2]

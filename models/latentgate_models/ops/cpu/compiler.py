@@ -60,14 +60,16 @@ def encode(argument: Argument) -> tuple[Kind, tuple[int, ...]]:
 
 def _decoder(kinds: tuple[Kind, ...]) -> Any:
     scalars = {int: types.int64, float: types.float64}
-    members = [types.Array(ELEMENTS[e], axes, "A") if axes else scalars[e] for e, axes in kinds]
+    members: list[Any] = [
+        types.Array(ELEMENTS[e], axes, "A") if axes else scalars[e] for e, axes in kinds
+    ]
 
     def generate(context: Any, b: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> Any:
         block = b.inttoptr(values[0], I64.as_pointer())
         words = (b.load(b.gep(block, [I64(i)])) for i in range(1 << 16))
         decoded = []
         for member in members:
-            if isinstance(member, types.Array):
+            if hasattr(member, "ndim"):
                 array = context.make_array(member)(context, b)
                 data = b.inttoptr(next(words), array.data.type)
                 shape, strides = ([next(words) for _ in range(member.ndim)] for _ in range(2))
@@ -77,7 +79,7 @@ def _decoder(kinds: tuple[Kind, ...]) -> Any:
                 decoded.append(b.bitcast(next(words), context.get_value_type(member)))
         return context.make_tuple(b, signature.return_type, decoded)
 
-    return intrinsic(lambda _, block: (types.Tuple(members)(block), generate))
+    return intrinsic(lambda _, block: (numba.types.Tuple(members)(block), generate))
 
 
 _kernel: Any = None  # these two stand for the globals that each copy of `_entry` is given

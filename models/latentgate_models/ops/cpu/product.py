@@ -37,8 +37,9 @@ def linear(
     group, index = divmod(task, panels.shape[1])
     expert, first, end = groups[group, 0], groups[group, 1], groups[group, 2]
     scales, biases, sums = affine[expert, 0], affine[expert, 1], scratch[thread]
-    # The next panel is only prefetched, so it does no harm that the last has none.
-    panel, following = panels[expert, index], panels[expert, index + 1]
+    # Prefetching past the last panel does no harm. A lone tile needs to look only a little ahead.
+    panel = panels[expert, index]
+    following = panels[expert, index + 1, 0] if end - first > TILE_ROWS else panel[64]
     for start in range(first, end, BLOCK_ROWS):
         block = x[start : min(start + BLOCK_ROWS, end)]
         times_panel(block, panel, sums, False, following)

@@ -24,7 +24,7 @@ TABLE, COUNTERS, RUN, INSIDE, AWAKE = range(0, 5 * LINE, LINE)  # the words of t
 SPINS, YIELDS = 2000, 1000  # how a wait escalates, before it sleeps
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
-_sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
+_sleep: Any = types.ExternalFunction("usleep", types.int32(types.uint32))
 
 
 class Program:

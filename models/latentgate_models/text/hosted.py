@@ -1,0 +1,59 @@
+"""Loads one of transformers' own networks, with its linear layers on our operations."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from latentgate_models.contract import LoadError
+from latentgate_models.ops import Ops, Weight
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, ops: Ops, packed: Weight, columns: int, bias: Tensor | None) -> None:
+        super().__init__()
+        self._ops, self._packed, self.out_features = ops, packed, columns
+        self.bias = None if bias is None else bias.to(ops.device, ops.dtype)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """A second copy, made only for the few layers that reach inside their linears."""
+        return self._ops.embed(list(range(self.out_features)), self._packed)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = x.new_empty((*x.shape[:-1], self.out_features), dtype=self._ops.dtype)
+        rows = x.reshape(-1, x.shape[-1]).to(out).contiguous()
+        self._ops.linear(rows, self._packed, out.view(-1, self.out_features))
+        return out
+
+
+def host(kind: Any, folder: Path, ops: Ops, **options: Any) -> Any:
+    """`kind` is a model class. Only linear weights keep their stored precision."""
+    network, report = kind.from_pretrained(
+        folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
+    )
+    if missing := report["missing_keys"]:  # transformers fills them at random
+        raise LoadError(f"{folder} has no weights for {min(missing)}")
+    network.requires_grad_(False)
+    shared: dict[tuple[int, int], nn.Module] = {}
+    for parent in [module for module in network.modules() if list(module.children())]:
+        for name, child in list(parent.named_children()):
+            if type(child) in (nn.Linear, Conv1D):
+                weight = child.weight.T if type(child) is Conv1D else child.weight
+                key = weight.data_ptr(), 0 if child.bias is None else child.bias.data_ptr()
+                if key not in shared:
+                    packed = ops.pack(weight, child.bias)
+                    shared[key] = PackedLinear(ops, packed, len(weight), child.bias)
+                setattr(parent, name, shared[key])
+            elif type(child) is NewGELUActivation:  # the same function, in one pass and not eight
+                setattr(parent, name, nn.GELU("tanh"))
+    for parameter in network.parameters():
+        parameter.data = parameter.to(ops.device, ops.dtype)
+    for buffer in network.buffers():  # rotary frequencies must not lose precision
+        wider = torch.promote_types(buffer.dtype, ops.dtype) if buffer.is_floating_point() else None
+        buffer.data = buffer.to(ops.device, wider)
+    return network.eval()
