@@ -114,7 +114,7 @@ def test_lookup_speeds_up_a_copy_and_stops_where_it_should(fresh):
     "options", [{"json_schema": SCHEMA}, {"stop": ["e t", "never"], "min_tokens": 6, "echo": True}]
 )
 def test_continuing_from_any_point_of_the_log(fresh, options):
-    ours = job("j", "Some colours:", 20, WARM, seed=2, n=2, logprobs=1, **options)
+    ours = job("j", "Some colours:", 20, WARM, seed=3, n=2, logprobs=1, **options)
     [whole] = run(fresh(), ours)
     assert tokens_of(whole, 0) != tokens_of(whole, 1)
     for cut in {*range(1, len(whole), 6), len(whole) - 1}:

@@ -135,7 +135,7 @@ def by_inverse_cdf(probabilities, num_samples):
     return torch.searchsorted(running, torch.rand(len(running), 1) * running[:, -1:], right=True)
 
 
-@pytest.mark.parametrize("settings", [{}, {"confidence_threshold": 3.5, "stability_threshold": 0}])
+@pytest.mark.parametrize("settings", [{}, {"confidence_threshold": 4.8, "stability_threshold": 0}])
 def test_diffusion_gemma_follows_transformers_algorithm(tmp_path, monkeypatch, settings):
     layers = {"sliding_window": 21, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
     experts = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}

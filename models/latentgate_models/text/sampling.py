@@ -25,7 +25,7 @@ class Sampler:
         banned_until: int,
     ) -> None:
         """`key` is (seed, choice). `banned` cannot be among the first `banned_until` tokens."""
-        layers = structs.asdict(asked), defaults, NEUTRAL
+        layers: list[Json] = [structs.asdict(asked), defaults, NEUTRAL]
         self._temperature, self._top_k, self._top_p, self._min_p, self._penalty = (
             next(layer[name] for layer in layers if layer.get(name) is not None)
             for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
