@@ -57,7 +57,7 @@ def start(path, count):
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_recovers_a_gaussian_mixture(sampler, name):
     schedule = SCHEDULES[name]
-    path = schedule.path(600 if sampler == "langevin" else 200, sampler)  # its chain lags behind
+    path = schedule.path(200, sampler)
     x = sample(sampler, path, start(path, 3000), schedule.prediction)
     mean = (WEIGHTS * MEANS).sum().item()
     variance = (WEIGHTS * (STDS**2 + MEANS**2)).sum().item() - mean**2
@@ -108,5 +108,4 @@ def test_the_fewest_and_the_most_steps_end_among_the_data(sampler, name, steps):
     path = SCHEDULES[name].path(steps, sampler)
     x = sample(sampler, path, start(path, 3), SCHEDULES[name].prediction)
     assert len(path.levels) == steps + 1
-    # Annealing cannot bridge levels that lie this far apart, but it must stay finite.
-    assert x.abs().max() < (math.inf if sampler == "langevin" and steps < 4 else 3)
+    assert x.abs().max() < 3

@@ -14,8 +14,8 @@ from latentgate_models.image.denoiser import Estimate, Level
 from latentgate_models.image.noise import fresh_noise
 from latentgate_models.image.schedules import Path
 
-LANGEVIN_REPEATS = 8  # moves at each level
-LANGEVIN_RATE = 0.25  # a move's size, as a share of σ²
+LANGEVIN_REPEATS = 4  # moves at each level
+LANGEVIN_RATE = 0.2  # a / σ²
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,17 +105,17 @@ def euler_maruyama(walk: Walk, estimate: Estimate) -> Walk:
 
 
 def langevin(walk: Walk, estimate: Estimate) -> Walk:
-    """Annealed Langevin dynamics (Song and Ermon, 2019), ending with the clean estimate."""
+    """Annealed Langevin dynamics (Song and Ermon, 2019): x += (a/2)·score + √a·z at each level.
+
+    The plain rule leaves more noise than the level has, which a network takes for texture. So, as
+    in consistent annealing (Jolicoeur-Martineau et al., 2021), z only tops the noise up to the
+    level's, which is √a to first order, and a level's last move lands on the next level.
+    """
     last = walk.stage + 1 == LANGEVIN_REPEATS
-    if last and walk.target.sigma == 0:
-        return walk.moved(estimate.clean)
-    σ = walk.level.sigma
-    size = LANGEVIN_RATE * σ**2
-    x = walk.x - size / (2 * σ) * estimate.noise + math.sqrt(size) * walk.noise()
-    if not last:
-        return replace(walk, x=x, stage=walk.stage + 1)
-    # Small moves could not follow a signal that grows from level to level, so it is rescaled.
-    return walk.moved(x + (walk.target.alpha - walk.level.alpha) * estimate.clean)
+    goal = walk.target if last else walk.level
+    left = min((1 - LANGEVIN_RATE / 2) * walk.level.sigma, goal.sigma)  # noise after the drift
+    x = estimate.at(replace(goal, sigma=left)) + math.sqrt(goal.sigma**2 - left**2) * walk.noise()
+    return walk.moved(x) if last else replace(walk, x=x, stage=walk.stage + 1)
 
 
 SAMPLERS: dict[str, Sampler] = {
