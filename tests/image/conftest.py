@@ -2,6 +2,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import pytest
+import torch
+
+from latentgate_models.image.engine import load_image_engine
+from tests.image import checkpoints
 
 
 class Saved(NamedTuple):
@@ -13,8 +17,6 @@ class Saved(NamedTuple):
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
     """A family's small checkpoint by name, with its diffusers pipeline and our engine."""
-    from latentgate_models.image.engine import load_image_engine
-    from tests.image import checkpoints
 
     @cache
     def saved(name):
@@ -23,3 +25,11 @@ def family(tmp_path_factory):
         return Saved(folder, pipeline, load_image_engine(folder))
 
     return saved
+
+
+@pytest.fixture(scope="module", autouse=True)
+def torch_threads():
+    """Loading a tiny SD3 leaves torch one thread, which would slow the tests that follow."""
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)

@@ -1,5 +1,6 @@
 """Loads the parts of a diffusers-layout checkpoint. It reads safetensors and JSON, nothing else."""
 
+import filecmp
 import json
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,12 @@ class Parts:
 
     def has(self, name: str) -> bool:
         return self.index.get(name, [None])[0] is not None
+
+    def same(self, name: str, other: str) -> bool:
+        """Whether the part `other` has a copy of each file of the part `name`."""
+        one, two = self.folder / name, self.folder / other
+        names = [file.name for file in one.iterdir()]
+        return filecmp.cmpfiles(one, two, names, shallow=False)[0] == names
 
     def scheduler(self) -> dict[str, Any]:
         return self._json(self._place("scheduler") / "scheduler_config.json")
