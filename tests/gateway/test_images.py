@@ -129,6 +129,7 @@ def test_other_spellings_give_the_same_picture(server):
         prompt=" A RED sneaker.\n", extra_body={"steps": "4", "seed": 7, **loose}
     )
     assert distance(first(reply), first(generate(server))) == 0
+    assert generate(server, width=16, height=24).size == "16x24"
 
 
 @pytest.mark.parametrize(("name", "kind"), [("jpg", "JPEG"), ("jpeg", "JPEG"), ("webp", "WEBP")])

@@ -38,6 +38,8 @@ class ImageBody(Generation):
     negative_prompt: str | None = None
     n: int = Field(1, description="Image i is drawn with the seed + i.")
     size: Annotated[str, Lower] = Field("auto", description="`WIDTHxHEIGHT`, or `auto`.")
+    width: int | None = Field(None, ge=1, le=999_999, description="With `height`, for `size`.")
+    height: int | None = Field(None, ge=1, le=999_999)
     num_inference_steps: int | None = Field(
         None, validation_alias=AliasChoices("num_inference_steps", "steps")
     )
@@ -66,6 +68,10 @@ class ImageBody(Generation):
         return "jpeg" if _lower(value) == "jpg" else value
 
     def dimensions(self) -> tuple[int, int] | None:
+        if self.width and self.height:
+            return self.width, self.height
+        if self.width or self.height:
+            raise RequestError("Give both width and height, or size.", "size")
         if self.size in ("auto", ""):
             return None
         if not (sides := SIZE.fullmatch(self.size)):
