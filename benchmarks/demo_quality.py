@@ -4,7 +4,9 @@ The judge is a convolutional classifier of grey Fashion-MNIST that shares nothin
 """
 
 import logging
+import math
 import random
+import time
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -82,6 +84,21 @@ def main(
         print(
             f"{name}: garment {garment.mean():.1%}, colour {colour.mean():.1%} of {prompts}; "
             f"{unseen.sum()} held out: {garment[unseen].mean():.1%} and {colour[unseen].mean():.1%}"
+        )
+
+    jobs = [job(f"a {c} {g}", id=str(i), seed=i) for i, (c, g) in enumerate(pairs)]
+    exact = None
+    for tolerance in 0, 0.1, 0.2, 0.4:
+        engine = load_image_engine(model, step_cache=tolerance)
+        began = time.perf_counter()
+        drawn = np.stack([pixels(pictures(log)[0].data) for log in run(engine, *jobs)])
+        rate = prompts / (time.perf_counter() - began)
+        exact = drawn if exact is None else exact
+        error = np.median(np.square(drawn - exact).mean((1, 2, 3)))
+        psnr = 10 * math.log10(255**2 / error) if error else math.inf
+        garment = verdicts(engine, judge, pairs)[0].mean()
+        print(
+            f"--step-cache {tolerance}: {rate:.0f} images/s, {psnr:.1f} dB, garment {garment:.1%}"
         )
 
 

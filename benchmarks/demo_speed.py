@@ -100,7 +100,7 @@ def compare(sides: dict[str, Callable[[Requests], list[bytes]]], rounds: list[Re
     for name, (_, *warm) in rates.items():
         median = statistics.median(warm)
         print(
-            f"  {name}: {median:.1f} images/s ({min(warm):.1f} to {max(warm):.1f}); "
+            f"  {name}: {median:.3g} images/s ({min(warm):.3g} to {max(warm):.3g}); "
             f"latentgate is {ours / median:.2f}x"
         )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from latentgate_models.image.families import Family
 from latentgate_models.image.guidance import ClipGuide, steer
 from latentgate_models.image.noise import first_noise
 from latentgate_models.image.orders import Order
+from latentgate_models.image.reuse import Reuse
 from latentgate_models.image.samplers import Walk
 
 
@@ -23,10 +24,11 @@ class Row:
     order: Order
     index: int
     walk: Walk
+    reuse: Reuse | None = None
     previews: int = 0  # made so far
 
     @classmethod
-    def start(cls, family: Family, order: Order, index: int) -> Self:
+    def start(cls, family: Family, order: Order, index: int, step_cache: float = 0) -> Self:
         seed, path, settings = order.seed(index), order.path, order.settings
         noise = first_noise(seed, family.codec.shape(settings.size)).to(family.device)
         x = path.spread * noise
@@ -36,7 +38,7 @@ class Row:
                 x = noised
             elif order.edit.free is not None:  # at full strength no trace of the old area is left
                 x = x.where(order.edit.free, noised)
-        return cls(order, index, Walk(x, path, seed))
+        return cls(order, index, Walk(x, path, seed), Reuse(step_cache) if step_cache else None)
 
 
 def estimate(family: Family, guide: ClipGuide | None, rows: Sequence[Row]) -> list[Estimate]:
@@ -44,7 +46,7 @@ def estimate(family: Family, guide: ClipGuide | None, rows: Sequence[Row]) -> li
     kind = family.schedule.prediction
     estimates = [
         Estimate.of(kind, output, row.walk.x, row.walk.level)
-        for row, output in zip(rows, _predict(family, rows), strict=True)
+        for row, output in zip(rows, _outputs(family, rows), strict=True)
     ]
     targets = {i: row.order.target for i, row in enumerate(rows) if row.order.target is not None}
     if guide and targets:
@@ -57,6 +59,17 @@ def estimate(family: Family, guide: ClipGuide | None, rows: Sequence[Row]) -> li
         row.order.edit.hold(each, row.walk.x, row.walk.level) if row.order.edit else each
         for row, each in zip(rows, estimates, strict=True)
     ]
+
+
+def _outputs(family: Family, rows: Sequence[Row]) -> list[Tensor]:
+    """The network is asked only about the rows whose last output no longer holds."""
+    kept = {row: row.reuse.output for row in rows if row.reuse and row.reuse.holds(row.walk)}
+    if asking := [row for row in rows if row not in kept]:
+        for row, output in zip(asking, _predict(family, asking), strict=True):
+            kept[row] = output
+            if row.reuse:
+                row.reuse.note(row.walk, output)
+    return [cast(Tensor, kept[row]) for row in rows]
 
 
 def _predict(family: Family, rows: Sequence[Row]) -> Tensor:

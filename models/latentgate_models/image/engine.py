@@ -34,9 +34,13 @@ Events = Iterator[tuple[Order, Event]]
 
 class ImageEngine:
     def __init__(
-        self, family: Family, guide: ClipGuide | None = None, adapters: Sequence[str] = ()
+        self,
+        family: Family,
+        guide: ClipGuide | None = None,
+        adapters: Sequence[str] = (),
+        step_cache: float = 0,
     ) -> None:
-        self.family, self._guide = family, guide
+        self.family, self._guide, self._step_cache = family, guide, step_cache
         self._clerk = Clerk(family, guide, adapters)
         at_once = MAX_ROW_PIXELS // math.prod(family.sizes.native)
         self.card = Card("image", min(max(at_once, 1), MAX_ROWS), adapters=tuple(adapters))
@@ -83,7 +87,7 @@ class ImageEngine:
             pixels += math.prod(self._waiting[0][0].settings.size)
             if self._rows and pixels > MAX_ROW_PIXELS:
                 break
-            self._rows.append(Row.start(self.family, *self._waiting.popleft()))
+            self._rows.append(Row.start(self.family, *self._waiting.popleft(), self._step_cache))
 
     def _advance(self, rows: list[Row]) -> Events:
         estimates = batch.estimate(self.family, self._guide, rows)
@@ -135,7 +139,7 @@ def _finite(images: Tensor) -> list[bool]:
 
 
 def load_image_engine(
-    folder: Path, *, device: str = "cpu", loras: Mapping[str, Path] = {}
+    folder: Path, *, device: str = "cpu", loras: Mapping[str, Path] = {}, step_cache: float = 0
 ) -> ImageEngine:
     """The engine for a diffusers-layout checkpoint, with the LoRA adapters named in `loras`."""
     try:
@@ -152,7 +156,7 @@ def load_image_engine(
     except Exception as error:  # the libraries report a damaged checkpoint in many ways
         cause = str(error).strip().partition("\n")[0]
         raise LoadError(f"{folder} did not load: {type(error).__name__}: {cause}") from error
-    return ImageEngine(family, guide, tuple(loras))
+    return ImageEngine(family, guide, tuple(loras), step_cache)
 
 
 @torch.inference_mode()

@@ -1,0 +1,50 @@
+"""A 60M-parameter DiT at 256 tokens, beside diffusers: python -m benchmarks.image_dit
+
+It is `demo` with a larger transformer of random weights, drawing 128 px in 8 guided steps.
+"""
+
+import base64
+import io
+from typing import Any
+
+import torch
+from diffusers import SD3Transformer2DModel, StableDiffusion3Pipeline
+
+from benchmarks.demo_speed import Requests, compare
+from benchmarks.running import temporary_cluster
+from latentgate_models.checkpoint import DEMO
+
+SIZE = {"num_layers": 7, "num_attention_heads": 8, "attention_head_dim": 64}
+SHAPE = {"caption_projection_dim": 512, "sample_size": 32, "pos_embed_max_size": 16}
+
+if __name__ == "__main__":
+    pipeline = StableDiffusion3Pipeline.from_pretrained(DEMO, text_encoder_3=None, tokenizer_3=None)
+    pipeline.set_progress_bar_config(disable=True)
+    torch.manual_seed(0)
+    pipeline.transformer = SD3Transformer2DModel.from_config(
+        pipeline.transformer.config, **SIZE | SHAPE
+    )
+    print(f"{pipeline.transformer.num_parameters() / 1e6:.0f}M parameters")
+
+    def theirs(requests: Requests) -> list[bytes]:
+        [request], file = requests, io.BytesIO()
+        options: dict[str, Any] = {"height": 128, "width": 128, "max_sequence_length": 0}
+        noise = torch.Generator().manual_seed(request["seed"])
+        settings = {name: value for name, value in request.items() if name != "seed"}
+        pipeline(**settings, **options, generator=noise).images[0].save(file, "png")
+        return [file.getvalue()]
+
+    with temporary_cluster() as cluster:
+        pipeline.save_pretrained(folder := cluster.folder / "model")
+        (folder / "generation_config.json").write_bytes(
+            (DEMO / "generation_config.json").read_bytes()
+        )
+        server = cluster.serve("--model", folder, "--redis-url", cluster.redis().url)
+
+        def ours(requests: Requests) -> list[bytes]:
+            reply = server.http.post("/v1/images/generations", json=requests[0]).raise_for_status()
+            return [base64.b64decode(reply.json()["data"][0]["b64_json"])]
+
+        usual = {"num_inference_steps": 8, "guidance_scale": 3.0}
+        rounds = [[usual | {"prompt": f"a red bag {i}", "seed": i}] for i in range(4)]
+        compare({"latentgate": ours, "diffusers": theirs}, rounds)
