@@ -9,7 +9,7 @@ from latentgate.client.terminal import printable
 
 def show(api: Api) -> None:
     counts = (Column(name, justify="right") for name in "waiting running capacity workers".split())
-    table = Table(Column("model", overflow="fold"), "kind", *counts, box=None)
+    table = Table(Column("model", overflow="fold"), "kind", *counts, box=None, pad_edge=False)
     for pool in api.get("/v1/status")["pools"]:
         workers = pool["workers"]
         cells = (

@@ -4,6 +4,7 @@ import { filled, panel } from "./panel.js";
 const form = byId("chat");
 const turns = byId("turns");
 const { prompt, system, clear } = form.elements;
+const SHORTEST = 50; // ms; tokens arrive in bunches, so a shorter span gives no true speed
 let history = [];
 
 // With nothing typed, this is the request that gave the last reply.
@@ -39,9 +40,10 @@ function speedometer() {
     tokens = usage?.completion_tokens ?? tokens;
     cut ||= choice?.finish_reason === "length";
     if (!first) return usage ? "The reply is empty." : "Reading…";
+    const span = last - first;
     return [
       counted(tokens, "token"),
-      ...(last > first ? [`${Math.round((1000 * (tokens - 1)) / (last - first))} tokens/s`] : []),
+      ...(span > SHORTEST ? [`${Math.round((1000 * (tokens - 1)) / span)} tokens/s`] : []),
       `first after ${Math.round(first - began)} ms`,
       ...(cut ? ["cut at the limit"] : []),
     ].join(" · ");

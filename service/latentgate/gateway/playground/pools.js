@@ -8,6 +8,8 @@ const field = dialog.querySelector("input");
 const complaint = dialog.querySelector(".error");
 let refused = false;
 
+const short = (model) => model.split("/").findLast(Boolean) ?? model;
+
 function describe({ model, workers, running, waiting }) {
   const state = workers.length ? (running ? "busy" : "idle") : "absent";
   const load = `${counted(workers.length, "worker")} · ${running} running · ${waiting} waiting`;
@@ -15,7 +17,7 @@ function describe({ model, workers, running, waiting }) {
   return element(
     "li",
     { className: state, title: [model, ...title].join("\n") },
-    element("b", {}, model.split("/").findLast(Boolean) ?? model),
+    element("b", {}, short(model)),
     element("span", {}, load),
   );
 }
@@ -27,7 +29,9 @@ function offer(form, kind, pools) {
   const names = fitting.flatMap((pool) => [pool.model, ...pool.adapters]);
   if (names.join() === Array.from(menu.options, (option) => option.value).join()) return;
   const chosen = menu.value;
-  menu.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  const label = new Set(names.map(short)).size === names.length ? short : String;
+  const options = names.map((name) => new Option(label(name), name, false, name === chosen));
+  menu.replaceChildren(...options);
 }
 
 async function refresh() {
