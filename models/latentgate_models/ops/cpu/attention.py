@@ -6,6 +6,8 @@ values as panels [PANEL tokens, PANEL of head_dim], so both products are the mat
 A task is one KV head of one piece: up to PIECE consecutive tokens of a sequence.
 """
 
+import numpy as np
+
 from latentgate_models.ops.cpu.product import times_panel
 from latentgate_models.ops.cpu.tile import PANEL
 from latentgate_models.ops.cpu.vector import (
@@ -13,7 +15,6 @@ from latentgate_models.ops.cpu.vector import (
     LANES,
     Array,
     exp,
-    exponentiate,
     helper,
     largest,
     load,
@@ -21,6 +22,7 @@ from latentgate_models.ops.cpu.vector import (
     scale,
     splat,
     store,
+    total,
 )
 
 PIECE = 16
@@ -50,24 +52,38 @@ def remember(
 
 
 @helper
-def _weigh(scores: Array, low: int, high: int, cap: float, state: Array, sums: Array) -> None:
-    """Turn one row's scores into weights, zero outside [low, high), and rescale its earlier sums.
-
-    `state` is the row's (largest score, total weight) so far.
-    """
+def _raise_top(scores: Array, low: int, cap: float, state: Array, sums: Array) -> None:
+    """Take in the scores from `low` on of one row. `state` is its (top score, total weight)."""
     if cap:
         for i in range(0, len(scores), LANES):
             store(scores, i, cap - 2 * cap / (1 + exp(load(scores, i, 0) * (2 / cap))))  # tanh
     for i in range(min(low, len(scores))):
         scores[i] = -INFINITY
-    for i in range(max(high, 0), len(scores)):
-        scores[i] = -INFINITY
     top = largest(scores)
     if top > state[0]:
-        fade = peak(exp(splat(state[0] - top)))
-        scale(sums, fade, sums)
-        state[0], state[1] = top, state[1] * fade
-    state[1] += exponentiate(scores, state[0], 1, scores)
+        if state[1]:
+            fade = peak(exp(splat(state[0] - top)))
+            scale(sums, fade, sums)
+            state[1] *= fade
+        state[0] = top
+
+
+@helper
+def _weigh(scores: Array, high: int, state: Array) -> None:
+    """Turn one row's scores into weights, which are zero from `high` on."""
+    sums = splat(0)
+    for i in range(0, len(scores), LANES):
+        weights = exp(load(scores[:high], i, -INFINITY) - state[0])
+        store(scores, i, weights)
+        sums = sums + weights
+    state[1] += total(sums)
+
+
+@helper
+def _place(row: int, group: int, kv_head: int) -> tuple[int, int]:
+    """The token and the head of a task's row."""
+    token = np.uint32(row) // np.uint32(group)  # signed division takes several times as long
+    return np.intp(token), kv_head * group + row - np.intp(token) * group
 
 
 def attend(
@@ -94,8 +110,8 @@ def attend(
     states = rows[:, STRETCH + 2 * width :]
 
     for row in range(len(rows)):
-        head = kv_head * group + row % group
-        scale(q[first + row // group, head], factor, queries[row])
+        token, head = _place(row, group, kv_head)
+        scale(q[first + token, head], factor, queries[row])
         states[row, 0], states[row, 1] = (sinks[head], 1.0) if len(sinks) else (FLOOR, 0.0)
         for i in range(0, width, LANES):
             store(sums[row], i, 0)
@@ -110,9 +126,16 @@ def attend(
             last = i + 1 == len(pages)
             following = values[pages[0], kv_head, 0] if last else keys[pages[i + 1], kv_head]
             times_panel(queries, keys[page, kv_head], scores[:, i * PANEL :], False, following)
-        for row in range(len(rows)):
-            high = position + row // group + 1 - start
-            _weigh(scores[row, :length], high - window, high, cap, states[row], sums[row])
+        # Two passes, so that the processor can overlap one row's reductions with the next's.
+        for token in range(tokens):
+            high = position + token + 1 - start
+            for row in range(token * group, (token + 1) * group):
+                seen = scores[row, : max(high, 0)]
+                _raise_top(seen, high - window, cap, states[row], sums[row])
+        for token in range(tokens):
+            high = max(position + token + 1 - start, 0)
+            for row in range(token * group, (token + 1) * group):
+                _weigh(scores[row, : len(pages) * PANEL], high, states[row])
         beyond = keys[
             table[(start + length) // PANEL] if start + length < end else upcoming, kv_head
         ]
@@ -126,6 +149,5 @@ def attend(
                 times_panel(weights, values[page, kv_head, panel], target, True, following)
 
     for row in range(len(rows)):
-        scale(
-            sums[row], 1 / states[row, 1], out[first + row // group, kv_head * group + row % group]
-        )
+        token, head = _place(row, group, kv_head)
+        scale(sums[row], 1 / states[row, 1], out[first + token, head])

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from latentgate_models.ops.cpu import attention, product, routing, rowwise, samp
 from latentgate_models.ops.cpu.compiler import Argument
 from latentgate_models.ops.cpu.memory import Arena, Workspace
 from latentgate_models.ops.cpu.program import Crew, Program
-from latentgate_models.ops.cpu.tile import PANEL
+from latentgate_models.ops.cpu.tile import PANEL, TILE_ROWS
 from latentgate_models.ops.cpu.vector import LANES
 
 PROGRAMS = 128  # recordings that are kept
@@ -47,7 +47,7 @@ class CpuOps:
         self._programs: dict[Hashable, Program] = {}
         self._space = Workspace(moved=self._programs.clear)
         self._recording: Program | None = None
-        self._sums = self._space.array("sums", self._crew.threads, product.BLOCK_ROWS, PANEL)
+        self._sums = self._space.array("sums", self._crew.threads, TILE_ROWS, PANEL)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, exact: bool = False) -> Packed:
         weight = weight.detach().reshape(-1, *weight.shape[-2:])
@@ -122,7 +122,14 @@ class CpuOps:
         self._launch(rowwise.norm, x.shape[0], x, weight, eps, out)
 
     def linear(self, x: Tensor, weight: Packed, out: Tensor, add: bool = False) -> None:
-        self._grouped(x, _row_blocks(x.shape[0]), weight, out, add)
+        narrow = weight.panels.shape[1] < self._crew.threads  # then its rows are shared out instead
+        self._grouped(
+            x,
+            _row_blocks(x.shape[0], 2 * TILE_ROWS if narrow else product.BLOCK_ROWS),
+            weight,
+            out,
+            add,
+        )
 
     def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
         self._launch(rowwise.swiglu, out.shape[0], gate_up, out)
@@ -167,7 +174,7 @@ class CpuOps:
         groups = ints("groups", min(experts.count, pairs), 3)
         sorted_rows = floats("sorted", pairs, width)
         gate_up, gated = floats("gate_up", pairs, 2 * inner), floats("gated", pairs, inner)
-        self._grouped(x, _row_blocks(rows), experts.router, logits, False)
+        self._grouped(x, _row_blocks(rows, 2 * TILE_ROWS), experts.router, logits, False)
         self._launch(routing.choose, rows, logits, experts.normalize, chosen, shares)
         self._launch(routing.group, 1, chosen, ints("cursors", experts.count), groups, sources)
         self._launch(rowwise.take, pairs, x, sources, sorted_rows)
@@ -228,9 +235,9 @@ class CpuOps:
 _crew = cache(Crew)
 
 
-@cache
-def _row_blocks(rows: int) -> np.ndarray:
+@lru_cache(1024)
+def _row_blocks(rows: int, most: int) -> np.ndarray:
     """`linear`'s groups for a plain product: blocks of about equal size, all of expert 0."""
-    count = math.ceil(rows / product.BLOCK_ROWS)
+    count = math.ceil(rows / most)
     blocks = [(0, rows * i // count, rows * (i + 1) // count) for i in range(count)]
     return np.array(blocks, np.int32).reshape(-1, 3)

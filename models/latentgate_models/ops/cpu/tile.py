@@ -86,8 +86,9 @@ def tile(_: Any, x: Any, panel: Any, out: Any, add: Any, ahead: Any, pace: Any) 
             sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2)] for _ in range(count)]
             with cgutils.for_range(b, depth) as loop:
                 k = loop.index
-                soon = b.gep(b.inttoptr(first, BYTES), [b.mul(k, stride)])
-                call(b, "llvm.prefetch.p0", ir.VoidType(), soon, I32(0), I32(2), I32(1))
+                for offset in range(0, PANEL * panel.dtype.bitwidth // 8, 64):  # each cache line
+                    soon = b.gep(b.inttoptr(first, BYTES), [b.add(b.mul(k, stride), I64(offset))])
+                    call(b, "llvm.prefetch.p0", ir.VoidType(), soon, I32(0), I32(2), I32(1))
                 weights = _widen(b, panel.dtype, b.gep(lines.data, [b.mul(k, I64(PANEL))]))
                 for source, pair in zip(inputs, sums, strict=True):
                     value = broadcast(b, b.load(b.gep(source, [k])))
