@@ -95,7 +95,8 @@ def test_every_panel_has_data_and_every_alert_reads_series_that_exist(prometheus
 def test_nginx_passes_tokens_on_as_they_come(cluster):
     gateway = cluster.serve("--model", "counter", module="tests.scripted")
     port, folder = free_port(), cluster.folder
-    location = (ROOT / "deploy/nginx.conf").read_text()
+    # Compression is where nginx holds a stream back, unless the response tells it not to.
+    location = "gzip on; gzip_types *;\n" + (ROOT / "deploy/nginx.conf").read_text()
     scratch = (
         f"{use}_temp_path {folder};" for use in "client_body proxy fastcgi uwsgi scgi".split()
     )
