@@ -4,9 +4,9 @@ An operation writes into a tensor that its caller owns. Addresses thus stay the 
 step, which lets a back end record a forward pass once and replay it.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -34,6 +34,9 @@ class Batch:
     outputs: Tensor  # [outputs], the rows that need logits
     plan: Plan  # where each row's keys and values are
     shape: Hashable  # batches of one shape run the same operations on the same tensors
+    # What to replay instead: the same with idle rows and outputs after the real ones, so that
+    # shapes are few. It never has more than the next power of two.
+    padded: "Batch | None" = None
 
 
 @dataclass(frozen=True)
@@ -152,3 +155,14 @@ class Ops(Protocol):
 
     def score(self, logits: Tensor, rows: list[int], tokens: list[int], top: int) -> list[Score]:
         """The log-probabilities that unedited logits give."""
+
+
+@runtime_checkable
+class QueuedOps(Ops, Protocol):
+    """A back end whose operations run in order on a device, while the caller goes on."""
+
+    def rehearsals(self, rows: int, context: int) -> Iterator[list[Span]]:
+        """Batches to run at the start, so that no later one has to be compiled or recorded."""
+
+    def sample_later(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[int]]:
+        """Queue `sample`. Until the next call, `embed` takes `~i` for the token of draw i."""

@@ -94,11 +94,7 @@ class ReferenceOps:
             out[rows] = torch.einsum("hqk,khd->qhd", (scores - total).exp().to(values), values)
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
-        shares, chosen = (
-            functional.linear(x, *experts.router).float().softmax(-1).topk(experts.chosen)
-        )
-        if experts.normalize:
-            shares /= shares.sum(-1, keepdim=True)
+        shares, chosen = route(x, experts)
         for expert in chosen.unique().tolist():
             rows, rank = torch.where(chosen == expert)
             inner = _swiglu(functional.linear(x[rows], experts.gate_up[0][expert]))
@@ -123,6 +119,18 @@ class ReferenceOps:
         return torch.tensor(values, dtype=torch.long, device=self.device)
 
 
+def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """The weight and the number of each row's experts, both [rows, chosen]."""
+    shares, chosen = functional.linear(x, *experts.router).float().softmax(-1).topk(experts.chosen)
+    return shares / shares.sum(-1, keepdim=True) if experts.normalize else shares, chosen
+
+
+def edit(logits: Tensor, tokens: Tensor, penalty: Tensor, bias: Tensor) -> None:
+    """Apply `Edits` in place."""
+    old = logits[tokens]
+    logits[tokens] = torch.where(old > 0, old / penalty, old * penalty) + bias
+
+
 def _swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
     return functional.silu(gate) * up
@@ -130,9 +138,7 @@ def _swiglu(gate_up: Tensor) -> Tensor:
 
 def _sample(logits: Tensor, draw: Draw) -> int:
     if draw.edits:
-        tokens, penalty, bias = map(torch.from_numpy, draw.edits)
-        old = logits[tokens]
-        logits[tokens] = torch.where(old > 0, old / penalty, old * penalty) + bias
+        edit(logits, *map(torch.from_numpy, draw.edits))
     if draw.allowed is not None:
         bits = np.unpackbits(draw.allowed.view(np.uint8), count=len(logits), bitorder="little")
         logits[torch.from_numpy(bits == 0)] = -torch.inf

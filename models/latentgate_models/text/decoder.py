@@ -28,22 +28,23 @@ class Decoder:
         self._ops, self._shape, self._weights = ops, shape, weights
         self._cache = PagedCache(ops, shape.cache, pages)
         self._turns = shape.turns(context).to(ops.device)
-        self._step_tokens = step_tokens
+        self._most_rows = 1 << (step_tokens - 1).bit_length()  # with room for padding
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._buffer = lru_cache(1024)(self._rows_of_buffer)  # slicing costs as much as a kernel
 
     def forward(self, spans: Sequence[Span], copies: Sequence[tuple[int, int]]) -> Tensor:
         self._cache.copy(copies)
-        ops, batch = self._ops, self._ops.batch(spans)
-        x = self._buffer("x", batch.rows, self._shape.width)
+        ops, real = self._ops, self._ops.batch(spans)
+        batch, width, vocabulary = real.padded or real, self._shape.width, self._shape.vocabulary
         embedded = ops.embed([t for span in spans for t in span.tokens], self._weights.embedding)
-        torch.mul(embedded, self._shape.embedding_scale, out=x)
-        logits = self._buffer("logits", batch.outputs.shape[0], self._shape.vocabulary)
+        torch.mul(embedded, self._shape.embedding_scale, out=self._buffer("x", real.rows, width))
+        x = self._buffer("x", batch.rows, width)  # rows never mix, so padding may hold anything
+        logits = self._buffer("logits", batch.outputs.shape[0], vocabulary)
         shares = _shares(spans, [len(span.tokens) for span in spans])
         output_shares = _shares(spans, [span.outputs for span in spans])
         run = partial(self._layers, x, batch, shares, output_shares, logits)
         ops.replay((id(self), batch.shape, shares, output_shares), run)
-        return logits
+        return logits if batch is real else logits[: real.outputs.shape[0]]
 
     def _layers(
         self, x: Tensor, batch: Batch, shares: Shares, output_shares: Shares, logits: Tensor
@@ -108,7 +109,7 @@ class Decoder:
     def _rows_of_buffer(self, name: str, rows: int, width: int) -> Tensor:
         """[rows, width], always at the same address."""
         if (name, width) not in self._buffers:
-            shape, ops = (self._step_tokens, width), self._ops
+            shape, ops = (self._most_rows, width), self._ops
             self._buffers[name, width] = torch.empty(shape, dtype=ops.dtype, device=ops.device)
         return self._buffers[name, width][:rows]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from latentgate_models.contract import Card, Event, Job, RequestError
 from latentgate_models.contract.text import TextRequest
-from latentgate_models.ops import Ops, Score, Span
+from latentgate_models.ops import Draw, Ops, Score, Span
 from latentgate_models.text.choice import Choice
 from latentgate_models.text.model import Model
 from latentgate_models.text.preparer import Generation, Preparer
@@ -66,13 +66,16 @@ class TextEngine:
     def step(self) -> list[tuple[str, Event]]:
         if self._choices:
             try:
-                turns, logits = self._forward()
+                self._advance()
             except BaseException:
                 self.scheduler.pages.forget()  # some were published and never filled
                 raise
-            while turns:
-                turns = self._sample(turns, logits)
         return self._roster.drain()
+
+    def _advance(self) -> None:
+        turns, logits = self._forward()
+        while turns:
+            turns = self._sample(turns, logits)
 
     def _start(self, choice: Choice) -> None:
         self._choices[choice.sequence] = choice
@@ -112,10 +115,7 @@ class TextEngine:
 
     def _sample(self, turns: list[Turn], logits: Tensor) -> list[Turn]:
         """Give each choice a token. Those whose draft guessed it have another turn."""
-        draws = {}
-        for turn in turns:
-            with self._roster.failing_alone(turn.choice):
-                draws[turn] = turn.choice.draw(turn.row)
+        draws = self._draws(turns)
         picked = dict(zip(draws, self._ops.sample(logits, list(draws.values())), strict=True))
         scores, following = self._scores(picked, logits), []
         for turn, token in picked.items():
@@ -125,6 +125,13 @@ class TextEngine:
                 sequence.computed += 1
                 following.append(Turn(turn.choice, turn.row + 1))
         return following
+
+    def _draws(self, turns: list[Turn]) -> dict[Turn, Draw]:
+        draws = {}
+        for turn in turns:
+            with self._roster.failing_alone(turn.choice):
+                draws[turn] = turn.choice.draw(turn.row)
+        return draws
 
     def _scores(self, picked: dict[Turn, int], logits: Tensor) -> dict[Turn, Score]:
         asking = [t for t in picked if t.choice.request.logprobs is not None and picked[t] >= 0]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from safetensors import SafetensorError
@@ -14,12 +15,13 @@ from transformers import AutoConfig
 
 from latentgate_models.contract import Engine, Job, LoadError
 from latentgate_models.contract.text import Json, TextRequest
-from latentgate_models.ops import Ops
+from latentgate_models.ops import Draw, Ops, QueuedOps, Span
 from latentgate_models.text.architecture import NotNativeError, read_architecture
 from latentgate_models.text.decoder import Decoder
 from latentgate_models.text.engine import TextEngine
 from latentgate_models.text.lora import Adapter
 from latentgate_models.text.model import Limits, Model
+from latentgate_models.text.overlap import OverlappedEngine
 from latentgate_models.text.pages import Pages
 from latentgate_models.text.preparer import Preparer
 from latentgate_models.text.scheduler import Scheduler
@@ -98,7 +100,12 @@ class _Loader:
         )
         size = min(each.vocabulary.size for each in checkpoints)
         drafter = DraftModel(small[0], self.ops, size) if small else Lookup()
-        return self._engine(model, pages, context, drafter, loras)
+        if not isinstance(self.ops, QueuedOps):
+            return self._engine(model, pages, context, drafter, loras)
+        for decoder in model, *small:
+            _rehearse(decoder, self.ops, self.limits.step_tokens, context)
+        kind = TextEngine if small and self.speculate else OverlappedEngine
+        return self._engine(model, pages, context, drafter, loras, kind)
 
     def hosted(self, reason: str) -> Engine[Any]:
         # Importing transformers' networks takes seconds, which the native decoder is spared.
@@ -155,17 +162,27 @@ class _Loader:
         context: int,
         drafter: Drafter,
         adapters: Collection[str] = (),
+        kind: type[TextEngine] = TextEngine,
     ) -> Engine[Any]:
         limits, checkpoint = self.limits, self.checkpoint
         scheduler = Scheduler(
             Pages(pages, self.ops.page_size), limits.max_sequences, limits.step_tokens
         )
         preparer = Preparer(checkpoint.vocabulary, context, checkpoint.defaults, adapters)
-        return TextEngine(model, self.ops, preparer, scheduler, drafter if self.speculate else None)
+        return kind(model, self.ops, preparer, scheduler, drafter if self.speculate else None)
 
 
 def _is_masked(config: Any) -> bool:
     return any(name.endswith("ForMaskedLM") for name in config.architectures or [])
+
+
+def _rehearse(decoder: Decoder, ops: QueuedOps, rows: int, context: int) -> None:
+    for spans in ops.rehearsals(rows, context):
+        decoder.forward(spans, [])
+    logits = decoder.forward([Span([0], 0, [0], 1)], [])
+    anything = np.full(-(-logits.shape[1] // 32), -1, np.int32)
+    for allowed in None, anything:  # masked and edited logits have a kernel of their own
+        ops.sample(logits, [Draw(0, 0.5, 1.0, allowed=allowed)])
 
 
 def _warm_up(engine: Engine[Any]) -> None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from torch import Tensor
 
@@ -48,6 +48,11 @@ class Limits:
     context_length: int | None = None
     max_sequences: int = 64
     step_tokens: int = 256
+
+    @classmethod
+    def usual(cls, ops: Ops) -> Self:
+        """A GPU needs far larger steps than a CPU to be busy."""
+        return cls(max_sequences=256, step_tokens=4096) if ops.device.type == "cuda" else cls()
 
     def context(self, trained: int) -> int:
         if (self.context_length or 0) > trained:

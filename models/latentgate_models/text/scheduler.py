@@ -14,7 +14,7 @@ from latentgate_models.text.pages import Pages, Tokens, chain
 
 @dataclass(eq=False)
 class Sequence:
-    tokens: list[int]
+    tokens: list[int]  # the last is negative while it stands in for one still being sampled
     realm: str = ""  # sequences share pages only within a realm
     scoring: int | None = None  # logits are wanted from this position on, not only from the last
     draft: list[int] = field(default_factory=list)  # guesses at what follows; a step may cut them
@@ -130,6 +130,8 @@ class Scheduler:
         # Every layer stores a step's keys before it attends, so pages can be shared at once.
         while self._reuse and len(sequence.digests) * size <= end:
             page, tokens = sequence.pages[len(sequence.digests) - 1], self._next_page(sequence)
+            if tokens[-1] < 0:
+                break
             self.pages.publish(page, sequence.digests[-1], tokens)
             sequence.digests.append(chain(sequence.digests[-1], tokens))
             step.filling.add(page)

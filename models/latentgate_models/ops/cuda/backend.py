@@ -1,0 +1,112 @@
+"""The operations on a GPU. None waits for the device, except those that return Python values."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentgate_models.ops import Attention, Batch, Draw, Experts, Score, Span
+from latentgate_models.ops.cuda import attention, planning, rowwise, sampling
+from latentgate_models.ops.cuda.experts import mix
+from latentgate_models.ops.cuda.graphs import SIGHTINGS, Graphs
+from latentgate_models.ops.cuda.memory import spare_bytes
+from latentgate_models.ops.cuda.transfer import download, upload
+from latentgate_models.ops.reference import ReferenceOps, Weight
+
+WORKING_BYTES = 5 << 30  # left beside the KV cache, for a step's logits and activations
+SCORED_ROWS = 256  # at once, since each becomes two rows of float32
+
+
+class CudaOps(ReferenceOps):
+    page_size = planning.PAGE
+
+    def __init__(
+        self, device: str = "cuda", dtype: torch.dtype = torch.bfloat16, share: float = 1.0
+    ) -> None:
+        """`device` must be the current one. `share` is how much of its memory is this model's."""
+        super().__init__(device, dtype)
+        self._share = share
+        self._planner, self._graphs = planning.Planner(self.device), Graphs(self.device)
+        self._padded = False  # the latest batch
+        self._sampled = torch.zeros(1, dtype=torch.int32, device=self.device)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, exact: bool = False) -> Weight:
+        weight, bias = super().pack(weight, bias)
+        return weight.detach().contiguous(), None if bias is None else bias.detach()
+
+    def cache_bytes(self) -> int:
+        return max(spare_bytes(self.device, self._share) - WORKING_BYTES, 0)
+
+    def pages(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
+        shape = layers, count, kv_heads, 2, self.page_size, head_dim
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def batch(self, spans: Sequence[Span]) -> Batch:
+        batch = self._planner.batch(spans)
+        self._padded = batch.padded is not None and batch.padded.shape is not None
+        return batch
+
+    def rehearsals(self, rows: int, context: int) -> Iterator[list[Span]]:
+        for spans in planning.rehearsals(rows, context):
+            yield from [spans] * SIGHTINGS
+
+    def replay(self, key: Hashable, forward: Callable[[], None]) -> None:
+        if self._padded:
+            self._graphs.run(key, forward)
+        else:
+            forward()
+
+    def embed(self, tokens: list[int], table: Weight) -> Tensor:
+        sent = upload(np.array(tokens, np.int32), self.device)
+        return rowwise.embed(sent, self._sampled, table[0])
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        rowwise.norm(x, weight, eps, out)
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor, add: bool = False) -> None:
+        matrix, bias = weight
+        if add:  # cuBLAS adds as it writes
+            (out if bias is None else out.add_(bias)).addmm_(x, matrix.T)
+        elif bias is None:
+            torch.mm(x, matrix.T, out=out)
+        else:
+            torch.addmm(bias, x, matrix.T, out=out)
+
+    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+        rowwise.swiglu(gate_up, out)
+
+    def take(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        torch.index_select(x, 0, rows, out=out)
+
+    def rotary(self, x: Tensor, turns: Tensor, batch: Batch) -> None:
+        rowwise.rotary(x, turns, batch.positions)
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        pages: Tensor,
+        batch: Batch,
+        how: Attention,
+        out: Tensor,
+    ) -> None:
+        attention.attention(q, k, v, pages, batch.plan, how, out)
+
+    def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
+        mix(x, experts, out)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return sampling.sample(logits, draws).tolist() if draws else []
+
+    def sample_later(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[int]]:
+        self._sampled = sampling.sample(logits, draws)
+        return download(self._sampled)
+
+    def score(self, logits: Tensor, rows: list[int], tokens: list[int], top: int) -> list[Score]:
+        scores = []
+        for i in range(0, len(rows), SCORED_ROWS):
+            part = slice(i, i + SCORED_ROWS)
+            scores += super().score(logits, rows[part], tokens[part], top)
+        return scores

@@ -1,0 +1,47 @@
+"""Launches that keep recurring are recorded once, as a CUDA graph, and then cost one launch."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+
+Run = Callable[[], object]
+
+SIGHTINGS = 2  # of a key before it is recorded. The first compiles kernels and makes buffers.
+KEYS = 512  # that are remembered
+
+
+def bucket(count: int) -> int:
+    """`count`, rounded up to one of four sizes an octave: 1 to 8, 10, 12, 14, 16, 20, 24..."""
+    step = 1 << max((count - 1).bit_length() - 3, 0)
+    return -(-count // step) * step
+
+
+class Graphs:
+    def __init__(self, device: torch.device) -> None:
+        self._known: dict[Hashable, Run | int] = {}  # a replay, or the sightings so far
+        # Graphs run one at a time and leave nothing in their scratch memory, so they share it.
+        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._first: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
+
+    def run(self, key: Hashable, forward: Run) -> None:
+        """For one `key`, `forward` must read and write the same tensors, and never wait."""
+        known = self._known.pop(key, 0)
+        if isinstance(known, int):
+            forward()
+            known = known + 1 if known + 1 < SIGHTINGS else self._record(forward)
+        else:
+            known()
+        self._known[key] = known
+        if len(self._known) > KEYS:
+            del self._known[next(iter(self._known))]
+
+    def _record(self, forward: Run) -> Run:
+        """Recording runs nothing. On a CPU, as in a graph, the first arguments are kept."""
+        if self._pool is None:
+            return forward
+        graph = torch.cuda.CUDAGraph()
+        # Other threads go on using the GPU, which the default mode would take for an error.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            forward()
+        self._first = self._first or graph
+        return graph.replay

@@ -1,0 +1,76 @@
+"""Compiles every kernel for an H100, with no GPU: `python -m tests.ops.sm90` prints JSON lines.
+
+The back end is called with the shapes of real models, and each launch is turned into a compilation,
+so the types, constants and alignments are those of a real launch.
+"""
+
+import json
+from types import SimpleNamespace
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from latentgate_models.ops import Attention, Draw, Experts, Span
+from latentgate_models.ops.cuda.backend import CudaOps
+
+H100 = GPUTarget("cuda", 90, 32)
+ops = CudaOps("cpu")
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def attention(heads, kv_heads, head_dim, how, *batches):
+    pages = ops.pages(1, 1, kv_heads, head_dim)[0]
+    for lengths in batches:
+        batch = ops.batch([Span([0] * length, 0, [0], 1) for length in lengths])
+        qkv = empty(batch.rows, heads + 2 * kv_heads, head_dim)
+        q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
+        ops.norm(q, empty(head_dim, dtype=torch.float32), 1e-5, q)
+        ops.rotary(qkv[:, :-kv_heads], empty(64, 2, head_dim // 2, dtype=torch.float32), batch)
+        ops.attention(q, k, v, pages, batch, how, empty(*q.shape))
+
+
+def launch_all():
+    alone, mixed = [1], [1] * 200 + [40]
+    attention(32, 8, 128, Attention(0.088), alone, mixed)  # Llama 3.1 8B
+    attention(32, 8, 64, Attention(0.125), alone, mixed)  # Llama 3.2 1B
+    attention(64, 8, 64, Attention(0.125, 128, sinks=empty(64)), alone)  # gpt-oss
+    attention(8, 4, 256, Attention(0.0625, 4096, 50.0), [40])  # Gemma 2
+    ops.embed([0], (empty(8, 4096), None))
+    ops.norm(empty(1, 4096), empty(4096, dtype=torch.float32), 1e-5, empty(1, 4096))
+    ops.swiglu(empty(1, 2 * 14336), empty(1, 14336))
+    weights = empty(32, 1024), empty(32, 1024, 1024), empty(32, 1024, 512)  # Granite 3.1 1B
+    for rows in 1, 100:
+        experts = Experts(*map(ops.pack, weights), 32, 8, True)
+        ops.experts(empty(rows, 1024), experts, empty(rows, 1024))
+    for dtype in torch.bfloat16, torch.float32:
+        ops.sample(empty(1, 128256, dtype=dtype), [Draw(0, 0.5, 1.0)])
+
+
+def main():
+    target = {"get_current_target": lambda: H100}
+    driver.set_active(SimpleNamespace(get_current_device=int, get_current_stream=int, **target))
+    kernels, run = {}, JITFunction.run
+
+    def compile_only(self, *args, warmup, **options):
+        kernel = run(self, *args, warmup=True, **options)
+        kernels[kernel.hash] = kernel
+
+    JITFunction.run = compile_only
+    launch_all()
+    for kernel in kernels.values():
+        facts = {
+            "name": kernel.name,
+            "sm_90": ".target sm_90" in kernel.asm["ptx"] and len(kernel.asm["cubin"]) > 0,
+            "shared": kernel.metadata.shared,
+            "tensor_cores": "mma." in kernel.asm["ptx"],
+        }
+        print(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""Every back end against the reference."""
+
+import math
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+
+from latentgate_models.ops import Draw, Edits, Span
+from tests.ops import backends
+from tests.ops.cases import (
+    ATTENTIONS,
+    CUTS,
+    assert_close,
+    attend,
+    both,
+    check_linear,
+    mix,
+    mixture,
+    poisoned,
+    put,
+    qkv,
+    randn,
+    reference,
+)
+
+
+@pytest.fixture(scope="module", params=["cpu", *backends.CUDA])
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def ops(name):
+    return backends.make(name)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(("add", "biased"), list(product([False, True], repeat=2)))
+def test_linear(ops, add, biased):
+    check_linear(ops, torch.bfloat16, 7, 100, 70, add, biased)
+
+
+def test_embedding(ops):
+    table = randn(70, 1100, ops=ops)
+    assert torch.equal(ops.embed([69, 0, 33], ops.pack(table)).float().cpu(), table[[69, 0, 33]])
+
+
+@pytest.mark.parametrize("width", [6, 64, 100, 2100])
+def test_rowwise_operations(ops, width):
+    inputs, weight = randn(5, 3, width, ops=ops) * 32, torch.randn(width)
+    turns = torch.randn(40, 2, width // 2)
+
+    def run(ops):
+        x, normed = put(ops, inputs), poisoned(ops, *inputs.shape)
+        gated, taken = poisoned(ops, 5, width // 2), poisoned(ops, 2, width)
+        batch = ops.batch([Span([0] * 3, 7, [0], 1), Span([0] * 2, 0, [1], 1)])
+        ops.norm(x, weight.to(ops.device), 1e-5, normed)
+        ops.rotary(normed[:, :2], turns.to(ops.device), batch)
+        ops.swiglu(x[:, 1], gated)
+        ops.take(x[:, 2], batch.outputs, taken)
+        return normed, gated, taken
+
+    for ours, expected in zip(run(ops), run(reference), strict=True):
+        assert_close(ours, expected)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "how"), ATTENTIONS)
+def test_attention(ops, name, heads, kv_heads, head_dim, how):
+    # The interpreter takes milliseconds for each token and head.
+    length, cuts = (600, CUTS) if name != "interpreted" else (135, [1, 65, 133])
+    if name == "interpreted" and how.window:
+        how = replace(how, window=min(how.window, 66))
+    inputs = qkv(length, heads, kv_heads, head_dim, ops)
+    both(ops, lambda each: attend(each, *inputs, how, cuts if each is ops else []))
+
+
+@pytest.mark.parametrize(("rows", "normalize"), [(1, True), (20, False), (350, True)])
+def test_experts(ops, name, rows, normalize):
+    inputs = mixture(min(rows, 120) if name == "interpreted" else rows, width=72)
+    both(ops, lambda ops: mix(ops, *inputs, normalize))
+
+
+@pytest.mark.parametrize("size", [5, 1000, 9001])
+@pytest.mark.parametrize("plain", [True, False])
+def test_sampling(ops, name, size, plain):
+    rng = np.random.default_rng(size)
+    logits = randn(2, size, ops=ops).mul(3).to(ops.dtype).float()
+    tokens = rng.permutation(size)[:4].astype(np.int32)
+    edits = Edits(tokens, np.float32([1, 2, 0.5, 1]), np.float32([8, 0, 1, -np.inf]))
+    allowed = rng.integers(-(2**31), 2**31, math.ceil(size / 32), np.int32) | 3
+    settings = product(
+        [0, 1e-3, 0.7, 2],
+        [0, 1, 3, 50, 50_000],
+        [0, 0.5, 0.9, 1],
+        [0, 0, 0.05, 1],
+        [None] if plain else [None, edits],
+        [None] if plain else [None, allowed],
+    )
+    draws = [Draw(i % 2, rng.integers(2**24) / 2**24, *each) for i, each in enumerate(settings)]
+    draws = [draws[i] for i in rng.permutation(len(draws))[: 12 if name == "interpreted" else 300]]
+    given = put(ops, logits)
+    assert ops.sample(given, draws) == reference.sample(logits, draws)
+    assert torch.equal(given.float().cpu(), logits)
+
+
+def test_sampled_tokens_follow_the_distribution(ops):
+    logits = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log()
+    draws = [Draw(0, (i + 0.5) / 21, 1.0, top_p=0.6) for i in range(21)]
+    for each in ops, reference:
+        assert np.bincount(each.sample(put(each, logits), draws)).tolist() == [0, 0, 9, 12]
+
+
+def test_the_ends_of_the_noise_take_the_outermost_tokens_with_mass(ops):
+    logits = torch.full((1, 20_000), -torch.inf)
+    logits[0, [9000, 9005, 17_000]] = 0
+    draws = [Draw(0, uniform, 1.0) for uniform in (0, 0.5, 1 - 2**-24)]
+    assert ops.sample(put(ops, logits), draws) == [9000, 9005, 17_000]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_broken_logits_give_no_token(ops, temperature):
+    logits = torch.tensor([[0, torch.nan], [-torch.inf] * 2, [0, torch.inf], [-torch.inf, 0]])
+    draws = [Draw(row, 0.5, temperature) for row in range(4)]
+    for each in ops, reference:
+        assert each.sample(put(each, logits), draws) == [-1, -1, -1, 1]
+
+
+@pytest.mark.parametrize("top", [0, 5])
+def test_scores(ops, top):
+    logits = (randn(3, 1001, ops=ops) * 4).clamp(max=8)
+    logits[:, 100:105] = 9 + torch.arange(5)  # the best do not tie, even in bf16
+    rows, tokens = [2, 0] * 150, [1000, 3] * 150
+    ours, expected = (each.score(put(each, logits), rows, tokens, top) for each in (ops, reference))
+    torch.testing.assert_close(ours, expected, atol=2e-5, rtol=2e-5)

@@ -1,0 +1,120 @@
+"""What is the CUDA back end's own: compiling, padding and replaying."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from latentgate_models.ops import Draw, Span, cuda
+from latentgate_models.ops.cuda import graphs, planning
+from latentgate_models.ops.reference import ReferenceOps
+from tests.ops import backends
+
+CPU = torch.device("cpu")
+H100_SHARED_BYTES = 227 << 10
+planner = planning.Planner(CPU)
+
+
+@pytest.fixture(params=backends.CUDA)
+def ops(request):
+    return backends.make(request.param)
+
+
+def test_every_kernel_compiles_for_an_h100():
+    pytest.importorskip("triton")
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    command, root = [sys.executable, "-m", "tests.ops.sm90"], Path(__file__).parents[2]
+    result = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    kernels = list(map(json.loads, result.stdout.splitlines()))
+    source = "".join(file.read_text() for file in Path(cuda.__file__).parent.glob("*.py"))
+    jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
+    assert {kernel["name"] for kernel in kernels} == {n for n in jitted if f" {n}[" in source}
+    assert all(kernel["sm_90"] and kernel["shared"] <= H100_SHARED_BYTES for kernel in kernels)
+    assert all(k["tensor_cores"] for k in kernels if k["name"] in ("_attend", "_product"))
+
+
+def spans_of(lengths):
+    return [
+        Span([0] * length, 7 * i, [100 * i + page for page in range(20)], min(length, i % 3))
+        for i, length in enumerate(lengths)
+    ]
+
+
+LENGTHS = st.lists(st.sampled_from([1, 1, 1, 2, 16, 17, 64, 65, 300]), min_size=1, max_size=30)
+
+
+@given(LENGTHS)
+def test_a_plan_covers_each_row_once_and_padding_touches_nothing(lengths):
+    reference, spans = ReferenceOps(), spans_of(lengths)
+    reference.page_size = planning.PAGE
+    ours, expected = planner.batch(spans), reference.batch(spans)
+    assert ours.positions.tolist() == expected.positions.tolist()
+    assert ours.outputs.tolist() == expected.outputs.tolist()
+    slots = [s for rows, own in expected.plan for s in own[expected.positions[rows]].tolist()]
+    assert ours.plan.slots.tolist() == slots + [-1] * (ours.padded.rows - ours.rows)
+    tiles = torch.cat([ours.plan.singles, ours.plan.blocks]).view(-1, 4).tolist()
+    reached = sorted(
+        (row + i, int(ours.plan.tables[table + page]) * planning.PAGE + within)
+        for row, count, start, table in tiles
+        for i in range(count)
+        for page, within in [divmod(start + i, planning.PAGE)]
+    )
+    assert reached == list(enumerate(slots))
+    assert ours.padded.rows <= 1 << (ours.rows - 1).bit_length()
+
+
+def layout(batch):
+    *sized, tables = batch.positions, batch.outputs, *batch.plan
+    return [(part.storage_offset(), len(part)) for part in sized], tables.data_ptr()
+
+
+REHEARSED = {
+    batch.shape: layout(batch)
+    for batch in (planner.batch(spans).padded for spans in planning.rehearsals(4096, 8192))
+}
+
+
+@given(LENGTHS)
+def test_a_small_batch_lies_where_a_rehearsed_one_did(lengths):
+    batch = planner.batch(spans_of(lengths)).padded
+    if sum(lengths) > planning.GRAPH_ROWS:
+        assert (batch.shape, batch.rows) == (None, sum(lengths))
+    else:
+        assert layout(batch) == REHEARSED[batch.shape]
+
+
+def test_rehearsals_keep_within_the_limits():
+    batches = list(planning.rehearsals(50, context=10))
+    assert max(len(span.tokens) for spans in batches for span in spans) <= 10
+    assert max(map(len, batches)) == 50
+
+
+def test_buckets_waste_less_than_a_quarter():
+    assert all(n <= graphs.bucket(n) < 1.25 * n for n in range(1, 5000))
+    assert len(set(map(graphs.bucket, range(1, 513)))) == 32
+
+
+def test_a_replay_repeats_what_was_recorded_on_new_values(ops):
+    x, out, other = (torch.ones(1, 4, device=ops.device, dtype=ops.dtype) for _ in range(3))
+    weight = ops.pack(torch.eye(4))
+    ops.batch([Span([0], 0, [0], 1)])
+    for _ in range(graphs.SIGHTINGS):
+        ops.replay("key", lambda: ops.linear(x, weight, out, add=True))
+    x.fill_(10)
+    ops.replay("key", lambda: other.zero_())
+    assert (out.tolist(), other.tolist()) == ([[11 + graphs.SIGHTINGS] * 4], [[1] * 4])
+
+
+def test_queued_tokens_reach_the_next_embedding(ops):
+    logits = torch.tensor([[0, 0, 1], [0, 1, 0], [torch.nan] * 3]).to(ops.device, ops.dtype)
+    tokens = ops.sample_later(logits, [Draw(row, 0, 0) for row in range(3)])
+    embedded = ops.embed([~1, 1, ~0, ~2], ops.pack(torch.tensor([[5.0], [6], [7]])))
+    assert (tokens(), embedded.flatten().tolist()) == ([2, 1, -1], [6, 6, 7, 5])
