@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from latentgate_models.contract import Card, Event, Failed, Job, LoadError
 from latentgate_models.contract.image import Picture, Preview, Progress
 from latentgate_models.image import batch, files, lora
 from latentgate_models.image.batch import Row
+from latentgate_models.image.darkroom import Darkroom, Events
 from latentgate_models.image.families import Family, load_family
 from latentgate_models.image.guidance import TOWER, ClipGuide
 from latentgate_models.image.orders import Clerk, Order, identity
@@ -29,8 +31,6 @@ NOT_FINITE = Failed(
     code="non_finite_image",
 )
 
-Events = Iterator[tuple[Order, Event]]
-
 
 class ImageEngine:
     def __init__(
@@ -39,10 +39,14 @@ class ImageEngine:
         guide: ClipGuide | None = None,
         adapters: Sequence[str] = (),
         step_cache: float = 0,
+        pixels: int = MAX_ROW_PIXELS,
+        darkroom: Darkroom | None = None,
     ) -> None:
+        """`pixels` are drawn at once. With no `darkroom`, a step finishes its own images."""
+        self._pixels, self._darkroom = pixels, darkroom
         self.family, self._guide, self._step_cache = family, guide, step_cache
         self._clerk = Clerk(family, guide, adapters)
-        at_once = MAX_ROW_PIXELS // math.prod(family.sizes.native)
+        at_once = pixels // math.prod(family.sizes.native)
         self.card = Card("image", min(max(at_once, 1), MAX_ROWS), adapters=tuple(adapters))
         self._orders: dict[str, Order] = {}
         self._waiting: deque[tuple[Order, int]] = deque()
@@ -63,7 +67,13 @@ class ImageEngine:
             self._rows = [row for row in self._rows if row.order is not order]
 
     def room(self) -> int:
-        return max(self.card.capacity - len(self._orders), 0)
+        room = self.card.capacity - len(self._orders)
+        if self._darkroom:  # on a GPU, jobs below the native size leave room for more
+            orders = [row.order for row in self._rows] + [order for order, _ in self._waiting]
+            spare = self._pixels - sum(math.prod(order.settings.size) for order in orders)
+            fitting = spare // math.prod(self.family.sizes.native) if orders else 1
+            room = max(room, min(fitting, MAX_ROWS - len(self._orders)))
+        return max(room, 0)
 
     @torch.inference_mode()
     def step(self) -> list[tuple[str, Event]]:
@@ -72,12 +82,12 @@ class ImageEngine:
         for row in self._rows:
             groups[row.order.settings.size, row.order.adapter].append(row)
         events = []
-        for rows in groups.values():
-            for order, event in self._advance(rows):
-                if order.job.id in self._orders and identity(event) not in order.logged:
-                    events.append((order.job.id, event))
-                    if isinstance(event, Failed):
-                        self.cancel(order.job.id)
+        developed = self._darkroom.collect(wait=not groups) if self._darkroom else ()
+        for order, event in chain(*map(self._advance, groups.values()), developed):
+            if self._orders.get(order.job.id) is order and identity(event) not in order.logged:
+                events.append((order.job.id, event))
+                if isinstance(event, Failed):
+                    self.cancel(order.job.id)
         self._rows = [row for row in self._rows if row.walk.step < row.walk.steps]
         return events + self._close()
 
@@ -85,7 +95,7 @@ class ImageEngine:
         pixels = sum(math.prod(row.order.settings.size) for row in self._rows)
         while self._waiting and len(self._rows) < MAX_ROWS:
             pixels += math.prod(self._waiting[0][0].settings.size)
-            if self._rows and pixels > MAX_ROW_PIXELS:
+            if self._rows and pixels > self._pixels:
                 break
             self._rows.append(Row.start(self.family, *self._waiting.popleft(), self._step_cache))
 
@@ -105,7 +115,11 @@ class ImageEngine:
                 finished.append(row)
         at_once = max(MAX_DECODE_PIXELS // math.prod(rows[0].order.settings.size), 1)
         for start in range(0, len(finished), at_once):
-            yield from self._deliver(finished[start : start + at_once])
+            some = finished[start : start + at_once]
+            if self._darkroom:
+                self._darkroom.develop([row.order for row in some], self._deliver(some))
+            else:
+                yield from self._deliver(some)
 
     def _report(self, row: Row, clean: Tensor) -> Events:
         request, step, steps = row.order.request, row.walk.step, row.walk.steps
@@ -130,6 +144,7 @@ class ImageEngine:
     def _close(self) -> list[tuple[str, Event]]:
         """Ends the jobs that have no image left to draw."""
         busy = {row.order.job.id for row in self._rows} | {o.job.id for o, _ in self._waiting}
+        busy |= {order.job.id for order in self._darkroom.orders()} if self._darkroom else set()
         ended = [job_id for job_id in self._orders if job_id not in busy]
         return [(job_id, self._orders.pop(job_id).done()) for job_id in ended]
 
@@ -139,9 +154,17 @@ def _finite(images: Tensor) -> list[bool]:
 
 
 def load_image_engine(
-    folder: Path, *, device: str = "cpu", loras: Mapping[str, Path] = {}, step_cache: float = 0
+    folder: Path,
+    *,
+    device: str = "cpu",
+    loras: Mapping[str, Path] = {},
+    step_cache: float = 0,
+    share: float = 1.0,
 ) -> ImageEngine:
-    """The engine for a diffusers-layout checkpoint, with the LoRA adapters named in `loras`."""
+    """The engine for a diffusers-layout checkpoint, with the LoRA adapters named in `loras`.
+
+    `share` is how much of a GPU's memory it may take.
+    """
     try:
         parts = Parts(folder, device, adapted=bool(loras))
         family = load_family(parts)
@@ -156,7 +179,14 @@ def load_image_engine(
     except Exception as error:  # the libraries report a damaged checkpoint in many ways
         cause = str(error).strip().partition("\n")[0]
         raise LoadError(f"{folder} did not load: {type(error).__name__}: {cause}") from error
-    return ImageEngine(family, guide, tuple(loras), step_cache)
+    if family.device.type != "cuda":
+        return ImageEngine(family, guide, tuple(loras), step_cache)
+    from latentgate_models.image import gpu
+
+    pixels = min(gpu.fitting_pixels(family, share), MAX_ROW_PIXELS)
+    if not loras:  # their hooks choose in Python whether to act
+        gpu.accelerate(family)
+    return ImageEngine(family, guide, tuple(loras), step_cache, pixels, Darkroom())
 
 
 @torch.inference_mode()
