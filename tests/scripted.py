@@ -68,7 +68,7 @@ class Counter:
             raise MemoryError(prompt)
 
 
-def load_engine(model, settings):
+def load_engine(model, settings, share=1.0):
     if model == "counter":
         return Counter(settings.max_sequences or 64)
     from tests.parrot import parrot_engine
@@ -76,6 +76,8 @@ def load_engine(model, settings):
     return parrot_engine(Path(model))
 
 
+if "GPUS" in os.environ:
+    supervisor.count_gpus = lambda: int(os.environ["GPUS"])
 launch.load_engine = supervisor.load_engine = load_engine
 if __name__ == "__main__":
     app()

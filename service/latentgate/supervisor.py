@@ -1,26 +1,58 @@
-"""Keeps one worker process alive for each model of `serve`."""
+"""Keeps the worker processes of `serve` alive: one for each model, and one on every GPU."""
 
+import ctypes
 import logging
 import multiprocessing
 import os
 import signal
 import sys
 from collections.abc import Callable
+from importlib.metadata import version
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from threading import Event, Lock, Thread
-from typing import Self
+from typing import NamedTuple, Self
 
 from latentgate import logs
 from latentgate.broker.transport import Transport
 from latentgate.settings import ServeSettings
 from latentgate.worker.engines import load_engine
+from latentgate.worker.memory import short_of_memory
 from latentgate.worker.process import serve_engine
 from latentgate_models.contract import LoadError
 
 logger = logging.getLogger(__name__)
 
 Connect = Callable[[], Transport]
+
+
+class Seat(NamedTuple):
+    model: str
+    device: str
+    share: float = 1.0  # of a GPU's memory
+
+
+def seats(models: list[str], device: str) -> list[Seat]:
+    """Models take the GPUs in turn. They share one only if there are too few."""
+    if device in ("auto", "cuda"):
+        devices = [f"cuda:{index}" for index in range(count_gpus())] or [device]
+    else:
+        devices = [device]
+    turns = range(max(len(models), len(devices)))
+    taken = [devices[turn % len(devices)] for turn in turns]
+    return [Seat(models[i % len(models)], taken[i], 1 / taken.count(taken[i])) for i in turns]
+
+
+def count_gpus() -> int:
+    """Asks the driver, since importing torch would cost the gateway seconds and much memory."""
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return 0
+    if version("torch").endswith("+cpu") or driver.cuInit(0):
+        return 0
+    driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
 
 
 class Supervisor:
@@ -31,12 +63,12 @@ class Supervisor:
     ) -> None:
         self.failure: str | None = None
         self._settings, self._connect, self._give_up = settings, connect, give_up
-        self._processes: dict[str, BaseProcess] = {}
+        self._processes: dict[Seat, BaseProcess] = {}
         self._stopping, self._starting = Event(), Lock()
 
     def __enter__(self) -> Self:
-        for model in dict.fromkeys(self._settings.model):
-            Thread(target=self._keep, args=[model], daemon=True).start()
+        for seat in seats(list(dict.fromkeys(self._settings.model)), self._settings.device):
+            Thread(target=self._keep, args=[seat], daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -48,18 +80,18 @@ class Supervisor:
             process.join(10)
             process.kill()
 
-    def _keep(self, model: str) -> None:
-        context, has_loaded = multiprocessing.get_context("spawn"), False
+    def _keep(self, seat: Seat) -> None:
+        context, model, has_loaded = multiprocessing.get_context("spawn"), seat.model, False
         while True:
             verdict, report = context.Pipe(duplex=False)
             with self._starting, report:
                 if self._stopping.is_set():
                     return
                 process = context.Process(
-                    target=_work, args=[model, self._settings, self._connect, report]
+                    target=_work, args=[seat, self._settings, self._connect, report]
                 )
                 process.start()
-                self._processes[model] = process
+                self._processes[seat] = process
             try:
                 failure = verdict.recv()
             except EOFError:
@@ -76,16 +108,18 @@ class Supervisor:
             self._stopping.wait(5 if failure else 0)
 
 
-def _work(model: str, settings: ServeSettings, connect: Connect, report: Connection) -> None:
+def _work(seat: Seat, settings: ServeSettings, connect: Connect, report: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, open streams still need us
     Thread(target=_end_with_parent, daemon=True).start()
     logs.configure()
     try:
-        engine = load_engine(model, settings)
+        with short_of_memory(seat.model):
+            own = settings.model_copy(update={"device": seat.device})
+            engine = load_engine(seat.model, own, seat.share)
     except LoadError as error:
         report.send(str(error))
         sys.exit(1)
-    serve_engine(engine, model, connect(), ready=lambda: report.send(None))
+    serve_engine(engine, seat.model, connect(), ready=lambda: report.send(None))
 
 
 def _end_with_parent() -> None:

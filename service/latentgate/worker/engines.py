@@ -1,44 +1,92 @@
 """Builds the engine that a checkpoint's files call for. Only its libraries are imported."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from latentgate.settings import EngineSettings
 from latentgate_models.checkpoint import locate
 from latentgate_models.contract import Engine, LoadError
 
+if TYPE_CHECKING:
+    from latentgate_models.ops import Ops
 
-def load_engine(model: str, settings: EngineSettings) -> Engine[Any]:
+
+def load_engine(model: str, settings: EngineSettings, share: float = 1.0) -> Engine[Any]:
+    """`share` is how much of a GPU's memory this model may take."""
     folder = locate(model)
     loras = {name: locate(path) for name, path in settings.adapters(model).items()}
     if (folder / "model_index.json").exists():
-        return _load_image(folder, settings, loras)
+        return _load_image(folder, settings, loras, share)
     if (folder / "config.json").exists():
-        return _load_text(folder, settings, loras)
+        return _load_text(folder, settings, loras, share)
     raise LoadError(f"{model} has neither config.json nor model_index.json")
 
 
-def _load_image(folder: Path, settings: EngineSettings, loras: dict[str, Path]) -> Engine[Any]:
+def _take_device(name: str) -> str:
+    """Settles `auto`, and makes a GPU the current one."""
+    import torch
+
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise LoadError("--device is mps, but torch finds no Apple GPU: use --device cpu")
+    if not name.startswith("cuda"):
+        return name
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise LoadError(f"--device is {name}, but torch {torch.__version__} finds {count} GPUs")
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        card = torch.cuda.get_device_name(index)
+        raise LoadError(f"{card} has no bf16 arithmetic: use an Ampere or later, or --device cpu")
+    torch.cuda.set_device(index)
+    return f"cuda:{index}"
+
+
+def _ops(settings: EngineSettings, share: float) -> "Ops":
+    device, int8 = _take_device(settings.device), settings.quantize == "int8"
+    if device == "cpu":
+        from latentgate_models.ops.cpu.backend import CpuOps
+
+        return CpuOps(settings.threads, int8=int8)
+    if int8:
+        raise LoadError("--quantize int8 is for CPUs: leave it out, or use --device cpu")
+    if device == "mps":
+        from latentgate_models.ops.reference import ReferenceOps
+
+        return ReferenceOps(device)
+    from latentgate_models.ops.cuda.backend import CudaOps
+
+    return CudaOps(device, share=share)
+
+
+def _load_image(
+    folder: Path, settings: EngineSettings, loras: dict[str, Path], share: float
+) -> Engine[Any]:
     import torch
 
     from latentgate_models.image.engine import load_image_engine
 
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    return load_image_engine(folder, loras=loras)
+    device = _take_device(settings.device)
+    return load_image_engine(
+        folder, device=device, loras=loras, step_cache=settings.step_cache, share=share
+    )
 
 
-def _load_text(folder: Path, settings: EngineSettings, loras: dict[str, Path]) -> Engine[Any]:
-    from latentgate_models.ops.cpu.backend import CpuOps
+def _load_text(
+    folder: Path, settings: EngineSettings, loras: dict[str, Path], share: float
+) -> Engine[Any]:
     from latentgate_models.text.load import load_text_engine
     from latentgate_models.text.model import Limits
 
-    ops = CpuOps(settings.threads, int8=settings.quantize == "int8")
+    ops = _ops(settings, share)
+    usual = Limits.usual(ops)
     limits = Limits(
         settings.kv_cache_mb and settings.kv_cache_mb << 20,
         settings.context_length,
-        settings.max_sequences or Limits.max_sequences,
-        settings.step_tokens or Limits.step_tokens,
+        settings.max_sequences or usual.max_sequences,
+        settings.step_tokens or usual.step_tokens,
     )
     draft = locate(settings.draft_model) if settings.draft_model else None
     return load_text_engine(folder, ops, limits, loras, settings.speculate, draft)

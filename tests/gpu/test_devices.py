@@ -1,0 +1,58 @@
+"""Which worker gets which device."""
+
+import pytest
+import torch
+
+from latentgate import supervisor
+from latentgate.settings import EngineSettings
+from latentgate.supervisor import seats
+from latentgate.worker import engines
+from latentgate_models.contract import LoadError
+from latentgate_models.ops.cuda.memory import spare_bytes
+
+
+@pytest.mark.parametrize(
+    ("gpus", "device", "expected"),
+    [
+        (0, "auto", [("a", "auto", 0.5), ("b", "auto", 0.5)]),
+        (1, "auto", [("a", "cuda:0", 0.5), ("b", "cuda:0", 0.5)]),
+        (2, "auto", [("a", "cuda:0", 1), ("b", "cuda:1", 1)]),
+        (3, "cuda", [("a", "cuda:0", 1), ("b", "cuda:1", 1), ("a", "cuda:2", 1)]),
+        (3, "cuda:1", [("a", "cuda:1", 0.5), ("b", "cuda:1", 0.5)]),
+        (3, "cpu", [("a", "cpu", 0.5), ("b", "cpu", 0.5)]),
+    ],
+)
+def test_seats(monkeypatch, gpus, device, expected):
+    monkeypatch.setattr(supervisor, "count_gpus", lambda: gpus)
+    assert seats(["a", "b"], device) == expected
+
+
+def test_the_driver_and_torch_count_alike():
+    assert supervisor.count_gpus() == torch.cuda.device_count()
+
+
+def test_serve_starts_a_worker_on_every_gpu(cluster):
+    options = {"module": "tests.scripted", "env": {"GPUS": "3"}}
+    server = cluster.serve("--model", "counter", "--max-sequences", 1, **options)
+    server.wait_for_workers("counter", 3)
+    ask = {"model": "counter", "prompt": "who", "max_tokens": 10_000, "stream": True}
+    streams = [server.openai.completions.create(**ask) for _ in range(3)]
+    assert len({next(stream).choices[0].text for stream in streams}) == 3
+    for stream in streams:
+        stream.close()
+
+
+def test_what_a_device_cannot_do_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "config.json").touch()
+    with pytest.raises(LoadError, match=r"cuda:99, but torch .* finds \d+ GPUs"):
+        engines.load_engine(str(tmp_path), EngineSettings(device="cuda:99"))
+    monkeypatch.setattr(engines, "_take_device", lambda _: "cuda:0")
+    with pytest.raises(LoadError, match="int8 is for CPUs"):
+        engines.load_engine(str(tmp_path), EngineSettings(quantize="int8"))
+
+
+@pytest.mark.parametrize(("free", "share", "spare"), [(60, 1, 60), (60, 0.5, 24), (10, 0.5, 10)])
+def test_a_model_keeps_within_its_share_and_what_is_free(monkeypatch, free, share, spare):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 80))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 16)
+    assert spare_bytes(torch.device("cuda"), share) == spare
