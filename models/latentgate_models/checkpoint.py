@@ -1,10 +1,9 @@
 """Finds a checkpoint's folder, downloading it if need be. Only data is fetched, never code."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import errors, list_repo_files, snapshot_download
+from huggingface_hub import errors, list_repo_files, snapshot_download, try_to_load_from_cache
 
 from latentgate_models.contract import LoadError
 
@@ -15,22 +14,26 @@ COPIES = re.compile(r"\.(fp16|bf16|non_ema)[.-]|^(onnx|openvino|coreml|original)
 
 
 def locate(model: str) -> Path:
-    """The folder of `model`, which is `demo`, a folder or a hub id."""
+    """Where `model` is on disk. It is `demo`, a path or a hub id."""
     if model == "demo":
         return DEMO
-    if (folder := Path(model).expanduser()).is_dir():
-        return folder
+    if (path := Path(model).expanduser()).exists():
+        return path
     try:
         return _download(model)
+    except errors.HFValidationError:
+        raise LoadError(f"{model} is no folder, and a hub id looks like OWNER/NAME") from None
     except errors.GatedRepoError:
         raise LoadError(
             f"{model} is gated: accept its terms on huggingface.co, then set HF_TOKEN"
         ) from None
     except Exception as error:
-        with suppress(Exception):  # the hub is out of reach, but an earlier download will do
-            return Path(snapshot_download(model, local_files_only=True))
-        cause = str(error).strip().partition("\n")[0]
-        raise LoadError(f"{model} is not a folder and did not download: {cause}") from None
+        for marker in "model_index.json", "config.json", "adapter_config.json":
+            if isinstance(cached := try_to_load_from_cache(model, marker), str):
+                return Path(cached).parent  # the hub is out of reach; an earlier download will do
+        cause = str(error).strip().partition("\n")[0].removesuffix(": None.")
+        message = f"{model} is no folder, and no model of that name downloaded ({cause})"
+        raise LoadError(message) from None
 
 
 def _download(model: str) -> Path:

@@ -2,9 +2,10 @@
 
 import logging
 import os
+import resource
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from tempfile import TemporaryDirectory
 from urllib.parse import quote, urlsplit
@@ -122,6 +123,9 @@ def _gateway(
         with _listening(settings.host, flag) as family:
             return socket.create_server((settings.host, port), family=family, backlog=4096)
 
+    with suppress(ValueError):  # macOS refuses its own hard limit
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # the usual soft limit is 1024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
     listeners = [listen(settings.port, "--port")]
     if settings.metrics_port:
         listeners.append(listen(settings.metrics_port, "--metrics-port"))

@@ -36,7 +36,7 @@ class EngineSettings(Settings):
     )
     threads: int | None = Field(None, ge=1, description="CPU threads; by default, one a core.")
     kv_cache_mb: int | None = Field(
-        None, ge=1, description="For a text model; by default 2048, or a GPU's free memory."
+        None, ge=1, description="For a text model; by default about 1024, or a GPU's free memory."
     )
     context_length: int | None = Field(
         None, ge=2, description="By default the model's, or as much as the KV cache holds."

@@ -171,6 +171,13 @@ def test_the_order_of_a_streams_ending(model):
         openai.types.chat.ChatCompletionChunk.model_validate(chunk)
 
 
+def test_unicode_line_ends_do_not_end_a_streams_lines(model):
+    text = "a\u2028b\x85c\u2029\r"
+    body = {"model": model.name, "prompt": model.say(text) + CUE, "stream": True}
+    *chunks, _ = frames(model.server.http.post("/v1/completions", json=body))
+    assert "".join(data["choices"][0]["text"] for _, data in chunks) == text
+
+
 def test_a_template_that_writes_bos_gives_one(model):
     messages = [{"role": "user", "content": "Hi"}]
     tokens = model.prompt(messages=messages)["tokens"]

@@ -39,6 +39,10 @@ def test_a_wrong_key_is_refused(keyed, header):
         assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
 
 
+def test_an_images_url_needs_no_key(keyed):
+    assert httpx2.get(f"{keyed.url}/v1/images/files/img-1/secret/0.png").status_code == 404
+
+
 def test_a_key_works_from_any_page_and_probes_need_none(keyed):
     headers = {"origin": "https://app.test", "host": "api.test", "authorization": "bearer first"}
     response = keyed.http.post("/v1/completions", json=BODY, headers=headers)

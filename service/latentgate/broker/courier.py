@@ -13,6 +13,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from time import monotonic, sleep
 
+import msgspec
+
 from latentgate.broker import wire
 from latentgate.broker.health import HEARTBEAT, LEASE, Health
 from latentgate.broker.transport import Entries, Hold, Transport, UnavailableError, arrivals
@@ -25,6 +27,7 @@ logger = logging.getLogger(__name__)
 # Each write wakes Redis, a gateway and a client, which may share the kernels' cores. So tokens
 # between a job's first and last travel together, at about a screen's refresh rate.
 GATHER = 0.02
+UNREADABLE = Failed(500, "The worker cannot read this job. Is it of an older release?")
 
 
 @dataclass(eq=False)
@@ -113,7 +116,11 @@ class Courier:
             claim = None if self._stopped else self._transport.claim(self._model, token, LEASE)
             if not claim:
                 return None
-            job, log = wire.decode_job(claim.job), list(map(wire.decode_event, claim.log))
+            try:
+                job, log = wire.decode_job(claim.job), list(map(wire.decode_event, claim.log))
+            except msgspec.DecodeError:  # left in the queue, it would end every worker in turn
+                self._transport.end(claim.id, wire.encode(UNREADABLE))
+                return None
             lease = Lease(job, Hold(job.id, token), claim.crashes, log, written=len(log))
             self._leases[token] = lease
         logger.info("job claimed", extra=about(job, replayed=len(log), crashes=claim.crashes))

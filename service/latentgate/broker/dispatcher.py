@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from latentgate import allocator
 from latentgate.broker import wire
 from latentgate.broker.health import HEARTBEAT, Health
 from latentgate.broker.transport import CHANGES, Ticket, Transport, UnavailableError
@@ -19,6 +20,7 @@ from latentgate_models.contract import Event, Failed
 T = TypeVar("T")
 
 PAGE = 256  # events read for a follower at a time
+CROWD = 100  # followers, whose memory is worth a pause to give back once they have gone
 CANCELLED = Failed(499, "The job was cancelled.", code="cancelled")
 OVERDUE = Failed(
     504, "The job passed its deadline, or nobody was left reading it.", code="deadline_exceeded"
@@ -143,7 +145,12 @@ class Dispatcher:
                         follower.pages.put_nowait(events)
 
     async def _sweep(self) -> None:
+        busiest = 0
         while True:
+            busiest = max(busiest, len(self._followers))
+            if busiest > CROWD and not self._followers:
+                busiest = 0
+                allocator.trim()
             with self.health.probe():
                 await self._call(self._tend, list(self._followers))
                 self._changed(list(self._followers))  # in case a post was dropped

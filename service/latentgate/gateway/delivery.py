@@ -1,6 +1,7 @@
 """Responses that follow a job's log: as one body, or as server-sent events."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ SSE_HEADERS = [
 ]
 # No blank line follows: the `openai` client would take that for an event, once it has seen an id.
 KEEP_ALIVE = b": keep-alive\n"
+# JSON allows these as they are, but clients that read with `str.splitlines` would break lines there.
+LINE_ENDS = re.compile("\x85|\u2028|\u2029".encode())
 
 
 def has_ended(events: list[Event]) -> bool:
@@ -103,4 +106,4 @@ class Delivery(Response):
                 text = data.encode() if isinstance(data, str) else msgspec.json.encode(data)
                 label = b"event: %s\n" % name.encode() if name else b""
                 lines.append(b"%sid: %d-%d\ndata: %s\n\n" % (label, number, part, text))
-        return b"".join(lines)
+        return LINE_ENDS.sub(lambda end: b"\\u%04x" % ord(end[0].decode()), b"".join(lines))

@@ -14,6 +14,7 @@ from latentgate_models.contract import RequestError
 PROBES = ("/health", "/ready")
 PUBLIC = ("/", "/docs", "/openapi.json")
 ASSETS = "/playground/"
+PUBLIC_FOLDERS = (ASSETS, "/v1/images/files/")  # an image's URL holds its own secret
 
 
 def _digest(key: str) -> str:
@@ -39,7 +40,9 @@ class Guard:
                 raise RequestError("This port has only /metrics, /health and /ready.", status=404)
             if not self._tenants:
                 self._refuse_other_sites(headers)
-            keyless = not self._tenants or scraped or path in PUBLIC or path.startswith(ASSETS)
+            keyless = (
+                not self._tenants or scraped or path in PUBLIC or path.startswith(PUBLIC_FOLDERS)
+            )
             scope.setdefault("state", {})["tenant"] = "" if keyless else self._tenant(headers)
             self._check_size(int(headers.get("content-length", 0)))
         except RequestError as error:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from latentgate import allocator
 from latentgate.broker.courier import Courier
 from latentgate.broker.transport import Transport
 from latentgate.worker.loop import Worker
@@ -32,6 +33,8 @@ def serve_engine(
     courier, meter = Courier(transport, model, engine.card), Meter(model, engine)
     if probes:
         probes.watch(meter, courier.health)
+    sys.setswitchinterval(0.0005)  # how long a step may wait for a thread that prepares a job
+    allocator.trim()
     gc.freeze()  # the libraries' objects would make each full collection a pause in every stream
     logger.info("%s is ready", model)
     ready()

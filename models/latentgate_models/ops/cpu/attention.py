@@ -82,8 +82,8 @@ def _weigh(scores: Array, high: int, state: Array) -> None:
 @helper
 def _place(row: int, group: int, kv_head: int) -> tuple[int, int]:
     """The token and the head of a task's row."""
-    token = np.uint32(row) // np.uint32(group)  # signed division takes several times as long
-    return np.intp(token), kv_head * group + row - np.intp(token) * group
+    token = np.intp(np.uint32(row) // np.uint32(group))  # unsigned division is quicker
+    return int(token), kv_head * group + row - int(token) * group
 
 
 def attend(

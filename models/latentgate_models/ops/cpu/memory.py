@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -25,6 +26,8 @@ class Arena:
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
+            if size > psutil.virtual_memory().available:  # the system would promise it, then kill
+                raise MemoryError
             block = mmap.mmap(-1, max(size, BLOCK), mmap.MAP_PRIVATE)
             if hasattr(mmap, "MADV_HUGEPAGE"):
                 with suppress(OSError):  # the kernel was built without them
