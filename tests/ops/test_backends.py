@@ -26,6 +26,8 @@ from tests.ops.cases import (
     reference,
 )
 
+LAST = 1 - 2**-24  # the largest noise
+
 
 @pytest.fixture(scope="module", params=["cpu", *backends.CUDA])
 def name(request):
@@ -106,7 +108,16 @@ def test_sampling(ops, name, size, plain):
     draws = [Draw(i % 2, rng.integers(2**24) / 2**24, *each) for i, each in enumerate(settings)]
     draws = [draws[i] for i in rng.permutation(len(draws))[: 12 if name == "interpreted" else 300]]
     given = put(ops, logits)
-    assert ops.sample(given, draws) == reference.sample(logits, draws)
+    # A GPU's exponential is approximate, so the border between two tokens may move a little.
+    slack = 2e-6 if name == "gpu" else 0
+    lowest, highest = (
+        reference.sample(
+            logits, [d._replace(uniform=min(max(d.uniform + by, 0), LAST)) for d in draws]
+        )
+        for by in (-slack, slack)
+    )
+    ours = ops.sample(given, draws)
+    assert ours == np.clip(ours, lowest, highest).tolist()
     assert torch.equal(given.float().cpu(), logits)
 
 
@@ -120,7 +131,7 @@ def test_sampled_tokens_follow_the_distribution(ops):
 def test_the_ends_of_the_noise_take_the_outermost_tokens_with_mass(ops):
     logits = torch.full((1, 20_000), -torch.inf)
     logits[0, [9000, 9005, 17_000]] = 0
-    draws = [Draw(0, uniform, 1.0) for uniform in (0, 0.5, 1 - 2**-24)]
+    draws = [Draw(0, uniform, 1.0) for uniform in (0, 0.5, LAST)]
     assert ops.sample(put(ops, logits), draws) == [9000, 9005, 17_000]
 
 

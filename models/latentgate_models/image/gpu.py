@@ -63,6 +63,7 @@ def _compile_blocks(network: Any) -> None:
     """Blocks of one kind share their code, and sizes are symbolic, so little is compiled."""
     if sum(map(torch.numel, network.parameters())) >= COMPILED_PARAMETERS:
         torch._dynamo.config.recompile_limit = 32  # each kind needs a version for a batch of one
+        torch._dynamo.config.specialize_float = True  # or each eps is a tensor on the host
         singles = getattr(network, "single_transformer_blocks", [])
         for block in *network.transformer_blocks, *singles:
             block.compile(dynamic=True)

@@ -90,10 +90,14 @@ class _Loader:
             read_weights(each.folder, shape, self.ops, own)
             for each, shape, own in zip(checkpoints, shapes, adapters, strict=False)
         ]
+        rows = self.limits.step_tokens * len(checkpoints)  # a draft re-reads a token of each chunk
+        # Logits take gigabytes on a GPU, so their room is held while its free memory is measured.
+        columns = sum(shape.vocabulary for shape in shapes)
+        logits = torch.empty(rows, columns, dtype=self.ops.dtype, device=self.ops.device)
         pages, context = self.limits.cache(
             self.ops, self.checkpoint.trained, *(s.cache for s in shapes)
         )
-        rows = self.limits.step_tokens * len(checkpoints)  # a draft re-reads a token of each chunk
+        del logits
         model, *small = (
             Decoder(self.ops, shape, own, pages, context, rows)
             for shape, own in zip(shapes, weights, strict=True)

@@ -14,7 +14,7 @@ from latentgate_models.ops.cuda.memory import spare_bytes
 from latentgate_models.ops.cuda.transfer import download, upload
 from latentgate_models.ops.reference import ReferenceOps, Weight
 
-WORKING_BYTES = 5 << 30  # left beside the KV cache, for a step's logits and activations
+WORKING_BYTES = 4 << 30  # left beside the KV cache, for activations, sampling and graphs
 SCORED_ROWS = 256  # at once, since each becomes two rows of float32
 
 

@@ -39,9 +39,11 @@ class Graphs:
         """Recording runs nothing. On a CPU, as in a graph, the first arguments are kept."""
         if self._pool is None:
             return forward
-        graph = torch.cuda.CUDAGraph()
+        graph, mode = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
         # Other threads go on using the GPU, which the default mode would take for an error.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+        recording = torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local")
+        # Starting makes generator state that all graphs write to, so it must be ordinary tensors.
+        with torch.inference_mode(False), recording, torch.inference_mode(mode):
             forward()
         self._first = self._first or graph
         return graph.replay
