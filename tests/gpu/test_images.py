@@ -11,6 +11,7 @@ from latentgate_models.image.darkroom import Darkroom
 from latentgate_models.image.engine import ImageEngine, load_image_engine
 from latentgate_models.image.families import load_family
 from latentgate_models.image.parts import Parts
+from tests.gpu.oracle import paint
 from tests.image import checkpoints
 from tests.image.drawing import distance, job, pictures, pixels, run
 from tests.ops.backends import ON_GPU
@@ -29,23 +30,6 @@ def engine_on(device, folder):
     return ImageEngine(family, darkroom=Darkroom())
 
 
-def last_latents(pipeline, size, seed, steps, dtype):
-    """[channels, height, width], from the float32 noise that the engine starts with."""
-    flux = hasattr(pipeline, "_pack_latents")
-    shape = 1, 4, size // 2, size // 2
-    noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-    latents = pipeline(
-        PROMPT,
-        width=size,
-        height=size,
-        num_inference_steps=steps,
-        latents=(pipeline._pack_latents(noise, *shape) if flux else noise).to(dtype),
-        max_sequence_length=256,
-        output_type="latent",
-    ).images
-    return (pipeline._unpack_latents(latents, size, size, 2) if flux else latents)[0].float().cpu()
-
-
 def check_latents(folder, device, name, size):
     """Five images make ten passes of SD3, and nine of FLUX leave a bucket's last pass idle."""
     pipeline, count = checkpoints.save(name, folder), 5 if name == "sd3.5" else 9
@@ -59,14 +43,15 @@ def check_latents(folder, device, name, size):
     assert all(isinstance(log[-1], Done) for log in run(engine, *jobs))
     ours = torch.stack([decoded[0], decoded[-1]])
 
-    def theirs(dtype):
+    def theirs():
         pair = (0, 2), (count - 1, 3)
-        return torch.stack([last_latents(pipeline, size, *each, dtype) for each in pair])
+        latents = [paint(pipeline, PROMPT, size, *each, output_type="latent") for each in pair]
+        return torch.stack(latents).float().cpu()
 
-    exact, allowed = theirs(torch.float32), 1e-4
+    exact, allowed = theirs(), 1e-4
     if device == "gpu":  # the yardstick is how far diffusers itself moves in bf16
         pipeline.to("cuda", family.dtype)
-        allowed = 2 * (theirs(family.dtype) - exact).norm() / exact.norm()
+        allowed = 2 * (theirs() - exact).norm() / exact.norm()
     assert (ours - exact).norm() / exact.norm() <= min(allowed, 0.1)
 
 

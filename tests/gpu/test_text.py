@@ -7,6 +7,7 @@ from latentgate_models.contract.text import Sampling
 from latentgate_models.text.load import load_text_engine
 from latentgate_models.text.model import Limits
 from latentgate_models.text.overlap import OverlappedEngine
+from tests.gpu.oracle import logprobs
 from tests.ops import backends
 from tests.text.checkpoints import deltas, job, random_tokens, run, save_random, tokens_of
 
@@ -26,13 +27,6 @@ FAMILIES = {
 @pytest.fixture(params=backends.CUDA)
 def ops(request):
     return backends.make(request.param)
-
-
-def logprobs(model, prompt, tokens):
-    """[tokens, vocabulary], each given the ones before it."""
-    with torch.no_grad():
-        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-    return logits.float().log_softmax(-1)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
