@@ -1,5 +1,6 @@
 """Launches that keep recurring are recorded once, as a CUDA graph, and then cost one launch."""
 
+import gc
 from collections.abc import Callable, Hashable
 
 import torch
@@ -42,8 +43,12 @@ class Graphs:
         graph, mode = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
         # Other threads go on using the GPU, which the default mode would take for an error.
         recording = torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local")
-        # Starting makes generator state that all graphs write to, so it must be ordinary tensors.
-        with torch.inference_mode(False), recording, torch.inference_mode(mode):
-            forward()
+        gc.disable()  # freeing an old graph would spoil this one
+        try:
+            # Starting makes generator state that all graphs write to, so not in inference mode.
+            with torch.inference_mode(False), recording, torch.inference_mode(mode):
+                forward()
+        finally:
+            gc.enable()
         self._first = self._first or graph
         return graph.replay
