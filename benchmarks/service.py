@@ -72,6 +72,7 @@ def load(cluster: Cluster) -> None:
     print(f"median time to first token at idle: {first_token(gateway) * 1e3:.2f} ms")
     for when in "idle", "after one wave", "after two", "after three":
         eventually(lambda: redis.client.dbsize() <= 4)
+        time.sleep(2)
         state(when)
         if when != "after three":
             right, most = asyncio.run(many_streams(gateway, 2000, 40))

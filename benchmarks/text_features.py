@@ -112,7 +112,10 @@ def sizes(cluster: Cluster) -> None:
         print(f"{name}: {target.measure(workload, words):.3f} {workload.unit}")
     rate = Target(server.url, extra={"n": 16}).measure(Workload(1, 2, 100, 64), words)
     print(f"n = 16: {rate:.0f} tokens/s")
-    print(f"worker afterwards: {worker.memory_info().rss >> 20} MB")
+    in_use = server.metric("latentgate_worker_kv_cache_usage")
+    print(
+        f"worker afterwards: {worker.memory_info().rss >> 20} MB, {in_use:.1%} of its pages in use"
+    )
 
 
 def serve(cluster: Cluster, *arguments: str) -> Server:

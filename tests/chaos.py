@@ -1,11 +1,11 @@
-"""Mixed jobs through a real cluster, undisturbed and then under faults, with clients that resume."""
+"""Mixed jobs through a real cluster, calm and then under faults, with clients that resume."""
 
 import random
 import signal
 import threading
 import time
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import cycle
 
@@ -47,7 +47,9 @@ class Storm:
         models = [self.model] * 2 + ["demo"] * images
         self.workers = [cluster.worker(self.redis.url, model, "--threads", 1) for model in models]
         known = [word for model in models for word in ("--model", model)]
-        self.gateways = [cluster.gateway(self.redis.url, *known) for _ in range(2)]
+        self.gateways = [
+            cluster.gateway(self.redis.url, *known, "--job-timeout", 90) for _ in range(2)
+        ]
         self.gateways[0].wait_for_workers(self.model, 2)
         self.http = httpx2.Client(timeout=120)
         self.random, self.seen = random.Random(0), Counter()
@@ -63,10 +65,20 @@ class Storm:
                 future.add_done_callback(lambda _: self.finished.release())
             for _, fault in zip(range(faults), cycle(FAULTS)):
                 for _ in range(count // (faults + 2)):
-                    self.finished.acquire()
+                    while not self.finished.acquire(timeout=1):
+                        self.revive()
                 self.seen["faults with jobs open"] += not all(f.done() for f in futures)
                 self.strike(fault)
+            while wait(futures, timeout=1).not_done:
+                self.revive()
         return [future.result() for future in futures]
+
+    def revive(self):
+        """As an orchestrator would: a process that starts while Redis is away exits."""
+        for process in self.workers + self.gateways:
+            if process.popen.poll() is not None:
+                assert "Check --redis-url" in process.output().splitlines()[-1]
+                process.start()
 
     def strike(self, fault):
         self.seen[fault] += 1

@@ -5,6 +5,7 @@ tokenizer's folder under the real text engine, with a network that says what its
 """
 
 import os
+import signal
 import time
 from collections import deque
 from pathlib import Path
@@ -22,8 +23,8 @@ def counted(seed, count):
 class Counter:
     """Counts up from the seed. Words of the prompt make it misbehave at its third token."""
 
-    def __init__(self, capacity):
-        self.card = Card("text", capacity, 100_000)
+    def __init__(self, capacity, adapters):
+        self.card = Card("text", capacity, 100_000, adapters)
         self.jobs = {}
         self.pace = float(os.environ.get("PACE", 0.01))
 
@@ -63,14 +64,16 @@ class Counter:
         if prompt == "die":
             os._exit(1)
         if prompt == "stall":
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # as in a native call
             time.sleep(8)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         if prompt == "raise" or (prompt == "greedy" and len(self.jobs) > 1):
             raise MemoryError(prompt)
 
 
 def load_engine(model, settings, share=1.0):
     if model == "counter":
-        return Counter(settings.max_sequences or 64)
+        return Counter(settings.max_sequences or 64, tuple(settings.adapters(model)))
     from tests.parrot import parrot_engine
 
     return parrot_engine(Path(model))

@@ -94,7 +94,9 @@ class Target:
                     if "error" in chunk:
                         raise OSError(f"the server reported {chunk['error']}")
                     deltas = (choice["delta"] for choice in chunk["choices"])
-                    if any(delta.get("content") or delta.get("tool_calls") for delta in deltas):
+                    if any(
+                        value for delta in deltas for key, value in delta.items() if key != "role"
+                    ):
                         arrivals.append(perf_counter())
                     count = (chunk.get("usage") or {}).get("completion_tokens", count)
         arrivals = arrivals or [perf_counter()]

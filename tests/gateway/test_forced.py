@@ -232,6 +232,46 @@ def test_tool_calls_and_sending_them_back(models, layout, mode):
     )
 
 
+ODD_PROPERTIES = [
+    {"type": "string", "pattern": "^(?!\\.)\\b.+$"},
+    {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+    {"type": "any"},
+    {"$ref": "#/nowhere"},
+]
+
+
+@pytest.mark.parametrize("odd", ODD_PROPERTIES)
+def test_a_tool_that_cannot_be_enforced_in_full_can_still_be_called(model, odd):
+    parameters = {"properties": {"city": {"type": "string"}, "odd": odd}, "required": ["city"]}
+    tools = [{"function": {"name": "weather", "parameters": parameters}}, TOOLS[1]]
+    assert summary(model.chat(model.messages(TWO_CALLS["qwen"]), tools=tools))[2][0] == (
+        "weather",
+        PARIS,
+    )
+
+
+def test_a_long_chain_of_references_compiles(model):
+    links = {
+        f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(3500)
+    }
+    schema = {"$defs": links | {"d3500": {"type": "null"}}, "$ref": "#/$defs/d0"}
+    wanted = {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}
+    assert model.chat(model.messages("[[]]"), response_format=wanted).message.content == "[[]]"
+
+
+def test_other_servers_spellings(model):
+    assert (
+        model.complete("a", " b", " c", max_tokens=None, extra_body={"n_predict": 2}).text == "a b"
+    )
+    create = model.server.openai.completions.create
+    bare = create(model=model.name, prompt="Hi", extra_body={"add_special_tokens": False})
+    assert bare.usage.prompt_tokens == 1
+    [echoed] = create(
+        model=model.name, prompt="Hi you", echo=True, logprobs=0, max_tokens=0
+    ).choices
+    assert echoed.logprobs.text_offset == [0, 0, 2]  # the BOS is not in the text
+
+
 def test_tool_choice(model):
     messages, first = model.messages(TWO_CALLS["qwen"]), [("weather", PARIS)]
     assert summary(model.chat(messages, tools=TOOLS, parallel_tool_calls=False))[2] == first
@@ -337,6 +377,9 @@ def test_messages_as_clients_write_them(model):
             "messages[0].content[0].type",
             "only text",
         ),
+        ({"messages": [{"role": "user"}] * 20_001}, "messages", "at most 20000"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs", "echo"),
+        ({"echo": True}, "echo", "/v1/completions"),
         ({"guided_regex": "a+"}, "guided_regex", "response_format"),
         ({"web_search_options": {}}, "web_search_options", "not supported"),
         ({"top_logprobs": 2}, "top_logprobs", "logprobs: true"),

@@ -56,8 +56,35 @@ def test_a_draining_worker_hands_back_even_mid_step(gateway, start_worker):
     with complete(gateway, "stall", stream=True) as stream:
         next(stream), next(stream)
         worker.signal(signal.SIGTERM)
+        eventually(lambda: gateway.metric("latentgate_jobs", state="waiting") == 1)
+        assert worker.popen.poll() is None
         assert worker.popen.wait() == 0
-        assert gateway.metric("latentgate_jobs", state="waiting") == 1
+
+
+def test_a_full_redis_refuses_new_jobs_and_drains(redis, gateway, start_worker):
+    redis.client.config_set("maxmemory", "8mb")
+    body = {"model": "counter", "prompt": "x" * 500_000, "background": True}
+    statuses = [gateway.http.post("/v1/completions", json=body).status_code for _ in range(20)]
+    assert (statuses[0], statuses[-1]) == (202, 503)
+    start_worker()
+    eventually(lambda: gateway.metric("latentgate_jobs") == 0)
+
+
+def test_an_adapters_job_never_runs_on_the_base_model(gateway, start_worker):
+    old = start_worker("--lora", "sql=.")
+    gateway.wait_for_workers("sql")
+    old.stop()
+    body = {"model": "sql", "prompt": "go"}
+    path = gateway.http.post("/v1/completions", json=body | {"background": True}).headers[
+        "location"
+    ]
+    start_worker()
+    assert (
+        "lacks this adapter"
+        in eventually(lambda: gateway.http.get(path).json().get("error"))["message"]
+    )
+    gateway.wait_for_workers("counter")
+    assert gateway.http.post("/v1/completions", json=body).status_code == 404
 
 
 def test_a_long_step_keeps_its_lease(gateway, start_worker):

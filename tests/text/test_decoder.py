@@ -154,3 +154,14 @@ def test_a_draft_model_saves_steps_and_changes_nothing(tmp_path):
         logs, taken = count_steps(load_text_engine(large, CpuOps(), LIMITS, draft=draft), *jobs)
         assert logs == plain
         assert taken <= most
+
+
+@pytest.mark.parametrize("options", [{}, {"echo": True, "logprobs": 1}])
+def test_a_job_whose_logits_are_not_numbers_fails_alone(tmp_path, options):
+    model = save_random(tmp_path, "llama")
+    model.model.embed_tokens.weight.data[260] = torch.nan
+    model.save_pretrained(tmp_path)
+    engine = load_text_engine(tmp_path, CpuOps(), LIMITS)
+    broken, sound = run(engine, job("a", [1, 260, 2], **options), job("b", PROMPTS[1]))
+    assert [event.status for event in broken] == [422]
+    assert tokens_of(sound) == greedy(model, PROMPTS[1], 12)

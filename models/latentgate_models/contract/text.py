@@ -56,6 +56,7 @@ class TextRequest(Value, tag="text"):
     echo: bool = False
     json_schema: Json | None = None
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    add_special_tokens: bool = True  # to a prompt that is a string
     suffix: str = ""  # for diffusion: the text after the gap
     num_inference_steps: int | None = None  # for diffusion: passes over each block
 

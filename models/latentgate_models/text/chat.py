@@ -2,14 +2,19 @@
 
 import inspect
 import json
+import re
 from datetime import UTC, datetime
 from hashlib import sha256
+
+import msgspec
+from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import Chat, Json
 from latentgate_models.text import dialects
 from latentgate_models.text.vocabulary import Vocabulary
 
+TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 TOOL_BRIEF = """You can call these functions:
 {tools}
 
@@ -28,6 +33,13 @@ class ChatTemplate:
         self.dialect = self._own_dialect or dialects.QWEN
         self.thinks = dialects.THINK in self._source or dialects.END_THINK in self._source
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+        controls = [
+            text
+            for text, token in vocabulary.added.items()
+            if token in vocabulary.special or (text in self._source and text.strip())
+        ]
+        longest_first = sorted(controls, key=len, reverse=True)
+        self._controls = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def encode(self, chat: Chat, now: int) -> list[int]:
         if not self._source:
@@ -35,23 +47,25 @@ class ChatTemplate:
         if reserved := self._reserved & chat.template_kwargs.keys():
             message = f"`chat_template_kwargs` cannot set {min(reserved)!r}."
             raise RequestError(message, "chat_template_kwargs")
+        # A role marker that a client spells out, in a value or a key, is marked to stay text.
+        marked = mark_control_tokens(msgspec.json.encode(chat).decode(), self._controls)
+        chat = msgspec.json.decode(marked, type=Chat)
         messages, tools = list(map(self._adapt, chat.messages)), chat.tools
-        if tools and not self._own_dialect:
-            messages, tools = _with_brief(messages, tools), []
+        if not self._own_dialect:
+            messages, tools = _in_plain_turns(messages, tools), []
         try:
-            return self._tokenizer.apply_chat_template(
+            # The job's own date, so that a replay after midnight reads the same prompt.
+            date = datetime.fromtimestamp(now, UTC)
+            source = self._tokenizer.get_chat_template(None, tools or None)
+            text = self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
+                chat_template=TODAY.sub(lambda call: json.dumps(date.strftime(call[2])), source),
                 add_generation_prompt=chat.add_generation_prompt,
-                sanitize_control_tokens=True,  # a message that spells out a role marker is text
-                return_dict=False,
-                tokenizer_kwargs={"verbose": False},
-                # The job's date, so that a replay after midnight reads the same prompt.
-                **{
-                    "strftime_now": datetime.fromtimestamp(now, UTC).strftime,
-                    **chat.template_kwargs,
-                },
+                tokenize=False,
+                **chat.template_kwargs,
             )
+            return encode_marked_chat(self._tokenizer, text)
         except Exception as error:  # a template is a program, and fails in any way it likes
             message = f"The model's chat template refused these messages: {error}"
             raise RequestError(message, "messages") from None
@@ -66,9 +80,6 @@ class ChatTemplate:
                 return message | {"tool_call_id": _nine(message.get("tool_call_id", ""))}
         if calls and not (self._own_dialect and "tool_calls" in self._source):
             return {"role": "assistant", "content": message["content"] + self.dialect.write(calls)}
-        if message["role"] == "tool" and not self._own_dialect:
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            return {"role": "user", "content": result}
         return message
 
 
@@ -76,8 +87,23 @@ def _nine(call_id: str) -> str:
     return sha256(call_id.encode()).hexdigest()[:9]
 
 
-def _with_brief(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """Tell a model whose template knows no tools about them, at the top of the first message."""
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    first, *rest = messages
-    return [first | {"content": f"{TOOL_BRIEF.format(tools=listed)}\n\n{first['content']}"}, *rest]
+def _in_plain_turns(messages: list[Json], tools: list[Json]) -> list[Json]:
+    """For a template that knows no tools: they head the first message, and the user gives results.
+
+    Results in a row become one turn, since some templates insist that roles alternate.
+    """
+    turns: list[Json] = []
+    open_turn = False
+    for message in messages:
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+        if open_turn and message["role"] == "user":
+            turns[-1]["content"] += f"\n{message['content']}"
+        else:
+            turns.append(message)
+        open_turn = role == "tool"
+    if tools:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        turns[0]["content"] = f"{TOOL_BRIEF.format(tools=listed)}\n\n{turns[0]['content']}"
+    return turns

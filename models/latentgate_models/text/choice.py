@@ -1,8 +1,10 @@
 """One continuation of one prompt. Feeding its tokens to `accept` again rebuilds all its state."""
 
 import codecs
+import math
 from dataclasses import dataclass, field
 
+from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import Delta, Echo, FinishReason, Logprob, TextRequest
 from latentgate_models.ops import Draw, Score
 from latentgate_models.text.grammar import Constraint
@@ -62,12 +64,21 @@ class Choice:
         logprob = None if self.request.logprobs is None else self.describe(token, score)
         return Delta(self.index, token, *parts, logprob, self.finish)
 
+    def begin_echo(self) -> None:
+        """The prompt's tokens may spell more than its text, such as a BOS, at its start."""
+        assert self.echo
+        spelled = b"".join(self.vocabulary.pieces[token] for token in self.sequence.tokens)
+        self.offset = len(self.echo.text) - len(spelled.decode(errors="replace"))
+        self.echo.logprobs.append(self.describe(self.sequence.tokens[0], None))
+
     def describe(self, token: int, score: Score | None) -> Logprob:
         """Call it for each reported token in turn: it counts characters."""
-        pieces, offset = self.vocabulary.pieces, self.offset
+        pieces, offset = self.vocabulary.pieces, max(self.offset, 0)
         self.offset += len(self._characters.decode(pieces[token]))
         if not score:
             return Logprob(pieces[token], None, offset=offset)
+        if math.isnan(score.logprob):
+            raise RequestError("The model's output is not a number.", status=422)
         top = [(pieces[other], max(value, NEVER)) for other, value in score.top]
         return Logprob(
             pieces[token], max(score.logprob, NEVER), top[: self.request.logprobs], offset

@@ -30,7 +30,10 @@ class Dialect:
 
     def write(self, calls: list[Json]) -> str:
         functions = [call["function"] for call in calls]
-        bodies = [f["name"] + self.middle + json.dumps(f["arguments"]) for f in functions]
+        bodies = [
+            f["name"] + self.middle + json.dumps(f["arguments"], ensure_ascii=False)
+            for f in functions
+        ]
         return self.marker + self.opening + (self.joint or "").join(bodies) + self.closing
 
 

@@ -100,8 +100,9 @@ class TextEngine:
         logits, turns, end = self.model.forward(spans, step.copies), [], 0
         for chunk, choice in zip(step.chunks, choices, strict=True):
             sequence, end = chunk.sequence, end + chunk.outputs
-            if sequence.scoring is not None:
-                self._score_prompt(choice, chunk, logits, end - chunk.outputs)
+            if sequence.scoring is not None and sequence in self._choices:
+                with self._roster.failing_alone(choice):
+                    self._score_prompt(choice, chunk, logits, end - chunk.outputs)
             if sequence.computed == len(sequence.tokens) and not choice.finish:
                 turns.append(Turn(choice, end - 1 - len(sequence.draft)))
         return turns, logits
@@ -146,8 +147,7 @@ class TextEngine:
         sequence, echo = chunk.sequence, choice.echo
         assert echo and sequence.scoring is not None
         if not echo.logprobs:
-            choice.offset = 0
-            echo.logprobs.append(choice.describe(sequence.tokens[0], None))
+            choice.begin_echo()
         tokens = sequence.tokens[sequence.scoring + 1 : sequence.computed + 1]
         rows = list(range(first_row, first_row + len(tokens)))
         scores = self._ops.score(logits, rows, tokens, choice.request.logprobs or 0)

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
@@ -19,6 +20,7 @@ LAYOUT = {
     "key_separator": ": ",
     "coerce_one_of": True,
 }
+FRAGILE = "pattern format minimum maximum exclusiveMinimum exclusiveMaximum multipleOf".split()
 
 
 @dataclass
@@ -91,14 +93,7 @@ def _call_rules(
     rules, calls = [], []
     for i, function in enumerate(tool["function"] for tool in tools):
         if choice.name in (None, function["name"]):
-            schema = {"type": "object", **function.get("parameters", {"properties": {}})}
-            if schema["type"] != "object":
-                message = f"The `parameters` of {function['name']} must have the type `object`."
-                raise RequestError(message, "tools")
-            if "properties" in schema:
-                schema.setdefault("additionalProperties", False)
-            # A keyword that cannot be enforced is still a hint to the model, so it is let through.
-            rules.append(f"arguments_{i}: {_json(schema, lenient=True)}\n")
+            rules.append(f"arguments_{i}: {_arguments(function)}\n")
             calls.append(f"{_literal(vocabulary, function['name'] + dialect.middle)} arguments_{i}")
     more = (
         f"({_literal(vocabulary, dialect.joint)} call)*"
@@ -109,6 +104,35 @@ def _call_rules(
     space = '" "?' if dialect.marker else ""
     rules.append(f"call: {' | '.join(calls)}\n")
     return f"calls: {space} {opening} call {more} {closing}\n{''.join(rules)}"
+
+
+def _arguments(function: Json) -> str:
+    """As much of a tool's schema as can be enforced. One odd tool must not refuse a whole turn."""
+    schema = function.get("parameters", {"properties": {}}) | {"type": "object"}
+    names, required = schema.get("properties"), schema.get("required", [])
+    if (
+        isinstance(names, dict)
+        and isinstance(required, list)
+        and all(str(n) in names for n in required)
+    ):
+        schema.setdefault("additionalProperties", False)
+    for rule in _json(schema, lenient=True), _json(_loosened(schema), lenient=True):
+        if not LLMatcher.validate_grammar_with_warnings(f"start: {rule}")[0]:
+            return rule
+    return _json({"type": "object"})
+
+
+def _loosened(schema: Any) -> Any:
+    """Without the keywords whose real uses llguidance most often refuses, such as a lookahead."""
+    if isinstance(schema, list):
+        return list(map(_loosened, schema))
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: _loosened(value)
+        for key, value in schema.items()
+        if isinstance(value, dict) or (key not in FRAGILE and (key, value) != ("type", "any"))
+    }
 
 
 def _thinking(vocabulary: Vocabulary, thought: str | None) -> str:
@@ -148,5 +172,7 @@ def _compile(vocabulary: Vocabulary, lark: str, field: str) -> LLMatcher:
 
 def _check(matcher: LLMatcher, field: str) -> None:
     if matcher.is_error():
-        cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])
+        # After the cause comes a numbered excerpt of our grammar, which is no help to a client.
+        cause = re.sub(r"^at \d+\(\d+\): |\n *\d+ \|.*", "", matcher.get_error(), flags=re.DOTALL)
+        cause = " ".join(cause.split())
         raise RequestError(f"The schema in `{field}` cannot be enforced: {cause[:500]}", field)

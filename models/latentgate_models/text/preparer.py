@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from collections.abc import Sequence as Series
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
@@ -20,7 +21,7 @@ from latentgate_models.contract.text import (
 from latentgate_models.text.chat import ChatTemplate
 from latentgate_models.text.choice import Choice
 from latentgate_models.text.dialects import END_THINK, THINK
-from latentgate_models.text.grammar import constrain
+from latentgate_models.text.grammar import Constraint, constrain
 from latentgate_models.text.sampling import Sampler
 from latentgate_models.text.scheduler import Sequence
 from latentgate_models.text.transcript import Calling, Transcript, Watch
@@ -46,6 +47,16 @@ class Generation:
         )
 
 
+class _Fitted(NamedTuple):
+    """A prompt that fits the context."""
+
+    tokens: list[int]
+    suffix: list[int]
+    limit: int  # tokens that may be written
+    tools: list[Json]
+    thought: str | None
+
+
 class Preparer:
     def __init__(
         self,
@@ -68,7 +79,7 @@ class Preparer:
             raise RequestError(f"{job.model!r} is a text model.", "model")
         self._vocabulary.check(request.sampling.logit_bias, "logit_bias")
         self._vocabulary.check(request.stop_token_ids, "stop_token_ids")
-        choices = [c for i in range(len(request.prompts)) for c in self._choices(job, request, i)]
+        choices = list(self._choices(job, request))
         generation = Generation(job.id, choices)
         for event in log:
             if isinstance(event, Delta):
@@ -98,10 +109,7 @@ class Preparer:
         self._vocabulary.check(tokens, name)
         return tokens
 
-    def _fit(
-        self, job: Job, prompt: Prompt, request: TextRequest
-    ) -> tuple[list[int], list[int], int]:
-        """The prompt's tokens, the suffix's, and how many may be written."""
+    def _fit(self, job: Job, prompt: Prompt, request: TextRequest) -> _Fitted:
         context, name = self.context_length, "messages" if isinstance(prompt, Chat) else "prompt"
 
         def too_long(problem: str) -> RequestError:
@@ -112,7 +120,7 @@ class Preparer:
         size = _size(prompt) + _size(request.suffix)
         if size > max(context * self._vocabulary.longest_piece, 1 << 16):
             raise too_long(f"the prompt's {size} bytes cannot fit. Shorten it")
-        tokens = self._encode(job, prompt, self._special, name)
+        tokens = self._encode(job, prompt, self._special and request.add_special_tokens, name)
         suffix = self._encode(job, request.suffix, False, "suffix") if request.suffix else []
         given, wanted = len(tokens) + len(suffix), request.max_tokens
         if not given:
@@ -124,17 +132,32 @@ class Preparer:
                 f"the prompt has {given} tokens and `max_tokens` is {wanted}. "
                 f"Shorten it, or set `max_tokens` to {context - given} or less"
             )
-        return tokens, suffix, context - given if wanted is None else wanted
+        limit = context - given if wanted is None else wanted
+        if isinstance(prompt, Chat):
+            return _Fitted(tokens, suffix, limit, prompt.tools, self._thought(tokens))
+        return _Fitted(tokens, suffix, limit, [], None)
 
-    def _choices(self, job: Job, request: TextRequest, number: int) -> Iterator[Choice]:
-        vocabulary, dialect = self._vocabulary, self._template.dialect
-        prompt, schema = request.prompts[number], request.json_schema
-        if isinstance(prompt, Chat) and request.tool_choice.mode == "none":
-            prompt = msgspec.structs.replace(prompt, tools=[])
-        tokens, suffix, limit = self._fit(job, prompt, request)
-        tools = prompt.tools if isinstance(prompt, Chat) else []
-        thought = self._thought(tokens) if isinstance(prompt, Chat) else None
-        constraint = constrain(vocabulary, schema, tools, request.tool_choice, dialect, thought)
+    def _choices(self, job: Job, request: TextRequest) -> Iterator[Choice]:
+        constraint = None  # only plain prompts come in numbers, so one grammar serves them all
+        for number, prompt in enumerate(request.prompts):
+            if isinstance(prompt, Chat) and request.tool_choice.mode == "none":
+                prompt = msgspec.structs.replace(prompt, tools=[])
+            fitted = self._fit(job, prompt, request)
+            constraint = constraint or constrain(
+                self._vocabulary,
+                request.json_schema,
+                fitted.tools,
+                request.tool_choice,
+                self._template.dialect,
+                fitted.thought,
+            )
+            yield from self._continuations(job, request, number, fitted, constraint)
+
+    def _continuations(
+        self, job: Job, request: TextRequest, number: int, fitted: _Fitted, constraint: Constraint
+    ) -> Iterator[Choice]:
+        vocabulary, dialect, schema = self._vocabulary, self._template.dialect, request.json_schema
+        prompt, (tokens, suffix, limit, tools, thought) = request.prompts[number], fitted
         triggers = dialect.triggers(tool["function"]["name"] for tool in tools)
 
         ends = frozenset(request.stop_token_ids) | (

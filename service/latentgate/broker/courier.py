@@ -27,7 +27,6 @@ logger = logging.getLogger(__name__)
 # Each write wakes Redis, a gateway and a client, which may share the kernels' cores. So tokens
 # between a job's first and last travel together, at about a screen's refresh rate.
 GATHER = 0.02
-UNREADABLE = Failed(500, "The worker cannot read this job. Is it of an older release?")
 
 
 @dataclass(eq=False)
@@ -48,7 +47,7 @@ class Courier:
     def __init__(self, transport: Transport, model: str, card: Card) -> None:
         self.name = f"{socket.gethostname()}-{os.getpid()}"
         self.health = Health()
-        self._transport, self._model, self._card = transport, model, card
+        self._transport, self.model, self._card = transport, model, card
         self._leases: dict[str, Lease] = {}  # by token
         self._urgent = threading.Event()
         self._claiming = threading.Lock()
@@ -75,7 +74,7 @@ class Courier:
                 if (passed_over or self._under_share()) and (lease := self._claim()):
                     return lease
                 self._cursor, arrived = self._transport.wait(
-                    arrivals(self._model), self._cursor, HEARTBEAT / 4
+                    arrivals(self.model), self._cursor, HEARTBEAT / 4
                 )
                 passed_over = not arrived  # whoever should have taken what waits has not
             except UnavailableError:
@@ -97,29 +96,30 @@ class Courier:
             self._transport.release(holds, blame)
 
     def stop(self) -> None:
+        """Returns once every job is handed back, whichever thread asked first."""
         with self._claiming:
             self._stopped = True
-        self.release(list(self._leases.values()), blame=False)
-        with self.health.probe():
-            self._announce(ttl=0)
+            self.release(list(self._leases.values()), blame=False)
+            with self.health.probe():
+                self._announce(ttl=0)
 
     def _under_share(self) -> bool:
         """Taking only up to its share of all open jobs spreads them by capacity."""
         if self._share >= 1:
             return True
-        waiting, held = self._transport.backlog(self._model)
+        waiting, held = self._transport.backlog(self.model)
         return len(self._leases) < math.ceil((waiting + held) * self._share)
 
     def _claim(self) -> Lease | None:
         token = secrets.token_hex(8)
         with self._claiming:
-            claim = None if self._stopped else self._transport.claim(self._model, token, LEASE)
+            claim = None if self._stopped else self._transport.claim(self.model, token, LEASE)
             if not claim:
                 return None
             try:
                 job, log = wire.decode_job(claim.job), list(map(wire.decode_event, claim.log))
             except msgspec.DecodeError:  # left in the queue, it would end every worker in turn
-                self._transport.end(claim.id, wire.encode(UNREADABLE))
+                self._transport.end(claim.id, wire.encode(wire.UNREADABLE))
                 return None
             lease = Lease(job, Hold(job.id, token), claim.crashes, log, written=len(log))
             self._leases[token] = lease
@@ -153,13 +153,13 @@ class Courier:
         self._close(self._transport.renew(holds, LEASE))
         self._announce(LEASE)
         peers = map(wire.decode_presence, self._transport.workers())
-        capacity = sum(peer.card.capacity for peer in peers if peer.model == self._model)
+        capacity = sum(peer.card.capacity for peer in peers if peer.model == self.model)
         self._share = self._card.capacity / max(capacity, 1)
-        if self.health.settled and (count := self._transport.reap(self._model)):
+        if self.health.settled and (count := self._transport.reap(self.model)):
             logger.warning("requeued %d jobs of a worker that fell silent", count)
 
     def _announce(self, ttl: float) -> None:
-        presence = wire.Presence(self.name, self._model, self._card, len(self._leases))
+        presence = wire.Presence(self.name, self.model, self._card, len(self._leases))
         self._transport.announce(self.name, wire.encode(presence), ttl)
 
     def _close(self, tokens: Iterable[str]) -> None:

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import msgspec
+
 from latentgate import allocator
 from latentgate.broker import wire
 from latentgate.broker.health import HEARTBEAT, Health
@@ -164,4 +166,7 @@ class Dispatcher:
 
 
 def _decode(texts: list[str] | None) -> list[Event]:
-    return [GONE] if texts is None else list(map(wire.decode_event, texts))
+    try:
+        return [GONE] if texts is None else list(map(wire.decode_event, texts))
+    except msgspec.DecodeError:  # one job's log must not end the reader that serves them all
+        return [wire.UNREADABLE]

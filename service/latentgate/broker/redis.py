@@ -33,13 +33,15 @@ class RedisTransport:
             socket_connect_timeout=TIMEOUT,
             retry=Retry(NoBackoff(), 0),  # callers know which operations may be repeated
         )
-        self._script = self._redis.register_script(
-            files("latentgate.broker").joinpath("redis.lua").read_text()
-        )
+        # A Redis that is full refuses new jobs, but must let those that it has finish and leave.
+        source = files("latentgate.broker").joinpath("redis.lua").read_text()
+        self._admitting = self._redis.register_script(f"#!lua\n{source}")
+        self._draining = self._redis.register_script(f"#!lua flags=allow-oom\n{source}")
 
     def _run(self, operation: str, *arguments: object) -> Any:
+        script = self._admitting if operation == "submit" else self._draining
         with _answered():
-            return self._script(args=[PREFIX, operation, msgspec.msgpack.encode(arguments)])
+            return script(args=[PREFIX, operation, msgspec.msgpack.encode(arguments)])
 
     def submit(self, ticket: Ticket, limit: int) -> bool:
         return bool(self._run("submit", ticket, limit))

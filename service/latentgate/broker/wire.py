@@ -2,8 +2,10 @@
 
 import msgspec
 
-from latentgate_models.contract import Card, Event, Job
+from latentgate_models.contract import Card, Event, Failed, Job
 from latentgate_models.contract.value import Value
+
+UNREADABLE = Failed(500, "A process cannot read this job. Is it of an older release?")
 
 
 class Presence(Value):

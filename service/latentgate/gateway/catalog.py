@@ -1,5 +1,6 @@
 """The models that this gateway knows: those it was told of, and those whose workers it has seen."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from latentgate.broker.dispatcher import Dispatcher
@@ -20,15 +21,26 @@ class Catalog:
 
     def listings(self) -> dict[str, Listing]:
         """A model stays listed when its workers are gone, so that its jobs wait for them."""
-        for worker in self._dispatcher.workers:
+        workers = self._dispatcher.workers
+        live = {worker.model for worker in workers}
+        self._listings = {
+            name: each
+            for name, each in self._listings.items()
+            if name == each.queue or each.queue not in live  # live workers say which adapters exist
+        }
+        for worker in workers:
             for name in (worker.model, *worker.card.adapters):
                 self._listings[name] = Listing(name, worker.model, worker.card)
         return self._listings
 
     async def find(self, name: str | None, kind: str | None = None) -> Listing:
         """The model of that name or, with no name, the only model of that kind."""
-        if name not in self.listings():
-            await self._dispatcher.refresh_workers()
+        with suppress(RequestError):
+            return self._find(name, kind)
+        await self._dispatcher.refresh_workers()  # its worker may have only just come
+        return self._find(name, kind)
+
+    def _find(self, name: str | None, kind: str | None) -> Listing:
         known = self.listings()
         if not name:
             fitting = [each for each in known.values() if each.card and each.card.kind == kind]

@@ -24,7 +24,7 @@ SSE_HEADERS = [
 ]
 # No blank line follows: the `openai` client would take that for an event, once it has seen an id.
 KEEP_ALIVE = b": keep-alive\n"
-# JSON allows these as they are, but clients that read with `str.splitlines` would break lines there.
+# JSON allows these as they are, but clients that use `str.splitlines` would break lines there.
 LINE_ENDS = re.compile("\x85|\u2028|\u2029".encode())
 
 

@@ -2,16 +2,20 @@
 
 import codecs
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import pydantic_core
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from latentgate_models.contract import RequestError
+
+T = TypeVar("T")
+# Reporting every bad item of a long list would hold the event loop for seconds.
+Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 class JsonResponse(JSONResponse):

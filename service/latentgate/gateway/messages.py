@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 import pydantic_core
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, field_validator
 
-from latentgate.gateway.json import Body
+from latentgate.gateway.json import Body, Items
 from latentgate_models.contract.text import Chat, Json
 
 MAX_SCHEMA_BYTES = 256 << 10
+MAX_PIECES = 20_000  # messages, content parts and tool calls together
 
 
 def _within_limit(schema: Json) -> Json:
@@ -70,9 +71,9 @@ class Part(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] = ""
+    content: str | Items[Part] = ""
     name: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning")
@@ -87,10 +88,22 @@ class Message(Body):
 
 
 class Conversation(Body):
-    messages: list[Message] = []
-    tools: list[Tool] = Field([], max_length=128)
+    messages: Items[Message] = []
+    tools: Items[Tool] = Field([], max_length=128)
     add_generation_prompt: bool = True
     chat_template_kwargs: Json = Field({}, description="Variables for the chat template.")
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _few_enough(cls, messages: Any) -> Any:
+        """Counted first, since checking each piece takes the event loop's time."""
+        count = len(messages) if isinstance(messages, list) else 0
+        for message in messages if 0 < count <= MAX_PIECES else []:
+            if isinstance(message, dict):
+                count += sum(len(value) for value in message.values() if isinstance(value, list))
+        if count > MAX_PIECES:
+            raise ValueError(f"send at most {MAX_PIECES} messages, parts and calls in all")
+        return messages
 
     def chat(self, **template_kwargs: Any) -> Chat:
         return Chat(

@@ -1,11 +1,12 @@
 """The text endpoints' request bodies, and the engine requests that they become."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, ConfigDict, Field, StrictInt, model_validator
 
 from latentgate.gateway.desk import Generation
-from latentgate.gateway.json import Body
+from latentgate.gateway.json import Body, Items
 from latentgate.gateway.messages import Conversation, Message, Schema
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import (
@@ -21,26 +22,35 @@ MAX_CHOICES = 128
 EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Fields of OpenAI, vLLM and llama.cpp that change the result and that we do not implement, under
-# what to do instead. Each is accepted when it is empty or has the value that switches it off.
+# what to do instead. Each is accepted when it is empty or, if it is in OFF, has a value there.
 REMEDIES = {
     "use `tools` and `tool_choice`": "functions function_call",
     "use `response_format`": "guided_json guided_regex guided_choice guided_grammar "
     "structured_outputs grammar json_schema",
     "use `logit_bias`": "bad_words allowed_token_ids",
-    "use `echo` with `logprobs` on /v1/completions": "prompt_logprobs",
+    "use `echo` with `logprobs` on /v1/completions": "prompt_logprobs echo",
     "use `n`": "best_of use_beam_search length_penalty",
     "use `temperature`, `top_p`, `top_k`, `min_p` and the penalties": "mirostat dynatemp_range "
     "dry_multiplier xtc_probability top_a typical_p tfs_z no_repeat_ngram_size",
     "leave it out": "audio modalities verbosity moderation chat_template documents lora "
-    "continue_final_message include_stop_str_in_output truncate_prompt_tokens prompt_embeds",
+    "continue_final_message include_stop_str_in_output truncate_prompt_tokens prompt_embeds "
+    "skip_special_tokens web_search_options add_special_tokens suffix",
 }
 UNSUPPORTED = {name: remedy for remedy, names in REMEDIES.items() for name in names.split()}
-OFF = {"function_call": "none", "modalities": ["text"], "verbosity": "medium"} | dict.fromkeys(
-    ["best_of", "length_penalty", "typical_p", "tfs_z"], 1
-)
+OFF: dict[str, Sequence[object]] = {
+    **dict.fromkeys(
+        ["best_of", "length_penalty", "typical_p", "tfs_z", "skip_special_tokens"], (1,)
+    ),
+    **dict.fromkeys(["prompt_logprobs", "web_search_options"], ()),
+    "function_call": ["none"],
+    "modalities": [["text"]],
+    "verbosity": ["medium"],
+}
 
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+LIMIT = AliasChoices("max_tokens", "max_completion_tokens", "n_predict")
+ADD_SPECIAL = Field(True, description="For a string `prompt`: add BOS if the model does.")
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(max_length=1000)]
 
@@ -71,7 +81,7 @@ class TextBody(Generation):
     """Sampling fields that are left out follow the checkpoint's generation config."""
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    max_tokens: Count | None = None
+    max_tokens: Count | None = Field(None, validation_alias=LIMIT)
     min_tokens: Count = Field(0, description="Nothing but `max_tokens` ends a choice before this.")
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -82,9 +92,11 @@ class TextBody(Generation):
     repetition_penalty: float | None = Field(
         None, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
-    logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = {}
-    stop: Stop | Annotated[list[Stop], Field(max_length=64)] = []
-    stop_token_ids: list[TokenId] = Field([], max_length=1024)
+    logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=10_000, fail_fast=True
+    )
+    stop: Stop | Annotated[Items[Stop], Field(max_length=64)] = []
+    stop_token_ids: Items[TokenId] = Field([], max_length=1024)
     ignore_eos: bool = False
     num_inference_steps: int | None = Field(
         None, ge=1, le=1024, description="For diffusion models: passes over each block."
@@ -96,13 +108,9 @@ class TextBody(Generation):
     @classmethod
     def _refuse_unsupported(cls, fields: Any) -> Any:
         if isinstance(fields, dict):
-            for name in UNSUPPORTED.keys() & fields.keys():
-                if fields[name] and fields[name] != OFF.get(name):
+            for name in UNSUPPORTED.keys() & fields.keys() - cls.model_fields.keys():
+                if fields[name] not in (None, *OFF.get(name, (False, "", [], {}))):
                     raise RequestError(f"`{name}` is not supported: {UNSUPPORTED[name]}.", name)
-            # For these two, it is an empty value that asks for something.
-            for name, asking in ("skip_special_tokens", False), ("web_search_options", {}):
-                if isinstance(fields.get(name), type(asking)) and fields[name] is not True:
-                    raise RequestError(f"`{name}` is not supported: leave it out.", name)
         return fields
 
     def _request(self, prompts: list[Prompt], max_tokens: int | None, **more: Any) -> TextRequest:
@@ -145,8 +153,9 @@ class CompletionBody(TextBody):
         }
     )
 
-    prompt: str | list[TokenId] | list[str] | list[list[TokenId]]
-    max_tokens: Count = 16
+    prompt: str | Items[TokenId] | Items[str] | Items[Items[TokenId]]
+    max_tokens: Count = Field(16, validation_alias=LIMIT)
+    add_special_tokens: bool = ADD_SPECIAL
     suffix: str = Field("", description="For masked models: `max_tokens` fill the gap up to it.")
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
@@ -156,7 +165,12 @@ class CompletionBody(TextBody):
         several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         prompts = prompt if several else [prompt]
         return self._request(
-            prompts, self.max_tokens, logprobs=self.logprobs, echo=self.echo, suffix=self.suffix
+            prompts,
+            self.max_tokens,
+            logprobs=self.logprobs,
+            echo=self.echo,
+            suffix=self.suffix,
+            add_special_tokens=self.add_special_tokens,
         )
 
 
@@ -182,7 +196,7 @@ class ChatBody(TextBody, Conversation):
         }
     )
 
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
     max_completion_tokens: Count | None = Field(None, description="By default, all that fit.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
@@ -223,7 +237,7 @@ class TokenizeBody(Conversation):
 
     model: str | None = None
     prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
-    add_special_tokens: bool = Field(True, description="For a `prompt`: add BOS if the model does.")
+    add_special_tokens: bool = ADD_SPECIAL
 
     def request(self) -> TokenizeRequest:
         if (self.prompt is None) != bool(self.messages):
@@ -238,4 +252,4 @@ class DetokenizeBody(Body):
     )
 
     model: str | None = None
-    tokens: list[TokenId]
+    tokens: Items[TokenId]

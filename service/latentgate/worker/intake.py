@@ -25,6 +25,7 @@ CRASHED = Failed(
     "worker has: try a smaller request.",
     code="worker_crashed",
 )
+NO_ADAPTER = Failed(503, "The worker that took the job lacks this adapter. Try again.", "model")
 BROKEN = Failed(500, "The worker could not prepare the job; its log says where.")
 
 
@@ -66,6 +67,8 @@ class Intake:
             self._meter.failovers.inc()
         if lease.crashes >= GUILTY:
             return CRASHED
+        if lease.job.model not in (self._courier.model, *self._engine.card.adapters):
+            return NO_ADAPTER
         try:
             prepared = self._engine.prepare(lease.job, lease.log)
         except RequestError as error:

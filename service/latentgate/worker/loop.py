@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
-from threading import Thread
+from threading import Thread, stack_size
 from time import monotonic
 from typing import Any
 
@@ -14,6 +14,8 @@ from latentgate.worker.metrics import Meter
 from latentgate_models.contract import Done, Engine, Failed
 
 logger = logging.getLogger(__name__)
+
+STACK = 512 << 20  # compiling a schema recurses through every `$ref` in a chain
 
 
 class Worker:
@@ -49,10 +51,12 @@ class Worker:
         began = monotonic()
         try:
             events = self._engine.step()
-        except Exception:  # out of memory, most likely; treated like a crash
+        except Exception as error:  # out of memory, most likely; treated like a crash
             logger.exception("a step failed")
             self._meter.errors["step"].inc()
             self._hand_back(blame=True)
+            if type(error).__name__ == "AcceleratorError":  # only a new process clears a GPU fault
+                raise
             return
         self._meter.step(began, len(self._running), events)
         for job_id, event in events:
@@ -83,5 +87,7 @@ def _in_background(task: Callable[[], None]) -> Future[None]:
         except BaseException as error:
             outcome.set_exception(error)
 
+    usual = stack_size(STACK)
     Thread(target=run, daemon=True).start()
+    stack_size(usual)
     return outcome

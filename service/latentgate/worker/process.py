@@ -2,9 +2,11 @@
 
 import gc
 import logging
+import os
 import signal
 import sys
 from collections.abc import Callable
+from threading import Thread
 from typing import Any
 
 from latentgate import allocator
@@ -22,6 +24,20 @@ def exit_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
+def _hand_back_on_sigterm(courier: Courier) -> None:
+    """Python runs a handler only between native calls, and a whole step can be one such call."""
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+
+    def watch() -> None:
+        while os.read(signals, 1)[0] != signal.SIGTERM:
+            pass
+        courier.stop()
+
+    Thread(target=watch, daemon=True).start()
+
+
 def serve_engine(
     engine: Engine[Any],
     model: str,
@@ -31,6 +47,7 @@ def serve_engine(
 ) -> None:
     exit_on_sigterm()
     courier, meter = Courier(transport, model, engine.card), Meter(model, engine)
+    _hand_back_on_sigterm(courier)
     if probes:
         probes.watch(meter, courier.health)
     sys.setswitchinterval(0.0005)  # how long a step may wait for a thread that prepares a job
