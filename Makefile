@@ -7,8 +7,9 @@ TOOLS := .venv/tools
 serve: install
 	$(BIN)/latentgate serve $(ARGS)
 
+# Many tests wait on other processes, so three files run at a time, each on one thread.
 test: install redis
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 # The chart, the compose file, Prometheus, nginx, and the playground in Chromium.
 test-deploy: install redis tools

@@ -92,9 +92,7 @@ def takeover(cluster: Cluster) -> None:
                 first.signal(blow)
         first.stop()
         second.stop()
-        print(
-            f"pause in a stream after {blow.name}: {max(b - a for a, b in pairwise(arrivals)):.2f} s"
-        )
+        print(f"pause after {blow.name}: {max(b - a for a, b in pairwise(arrivals)):.2f} s")
 
 
 if __name__ == "__main__":

@@ -100,9 +100,7 @@ def sizes(cluster: Cluster) -> None:
         stream = pool.submit(target.chat, "Tell a story.", 400)
         time.sleep(0.3)
         target.chat(" ".join(islice(words, 1900)), 1)
-    print(
-        f"longest pause in a stream while a long prompt arrives: {stream.result().longest_pause:.2f} s"
-    )
+    print(f"longest pause while a long prompt arrives: {stream.result().longest_pause:.2f} s")
     for name, workload in {
         "3 words, 1 token": Workload(1, 20, 3, 1, unit=WORKLOADS["long"].unit),
         "5,500 words": Workload(1, 1, 5500, 1, unit=WORKLOADS["long"].unit),

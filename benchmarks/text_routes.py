@@ -72,9 +72,7 @@ def diffusion() -> None:
             one, many = (
                 rate(server, passages(n, 30), 32, num_inference_steps=steps) for n in (1, 8)
             )
-            print(
-                f"RoBERTa, {steps} steps a block: {one:.0f} tokens/s alone, {many:.0f} for 8 at once"
-            )
+            print(f"RoBERTa, {steps} steps: {one:.0f} tokens/s alone, {many:.0f} for 8 at once")
 
 
 def int8() -> None:
@@ -85,9 +83,8 @@ def int8() -> None:
                 model=SMOL, prompt=passages(20, 400), max_tokens=0, echo=True, logprobs=0
             )
         values = [value for choice in reply.choices for value in choice.logprobs.token_logprobs[1:]]
-        print(
-            f"--quantize {precision}: perplexity {math.exp(-sum(values) / len(values)):.3f} on {len(values)} tokens"
-        )
+        perplexity = math.exp(-sum(values) / len(values))
+        print(f"--quantize {precision}: perplexity {perplexity:.3f} on {len(values)} tokens")
 
 
 if __name__ == "__main__":

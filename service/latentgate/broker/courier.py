@@ -25,8 +25,8 @@ from latentgate_models.contract.text import Delta
 logger = logging.getLogger(__name__)
 
 # Each write wakes Redis, a gateway and a client, which may share the kernels' cores. So tokens
-# between a job's first and last travel together, at about a screen's refresh rate.
-GATHER = 0.02
+# between a job's first and last travel together: for 20 ms, and longer as more jobs run.
+GATHER, GATHER_EACH, GATHER_MOST = 0.02, 0.0025, 0.06
 
 
 @dataclass(eq=False)
@@ -64,7 +64,8 @@ class Courier:
                 if monotonic() >= beat_at or not self.health.up:
                     self._beat()
                     beat_at = monotonic() + HEARTBEAT
-            self._urgent.wait(GATHER if self._leases and self.health.up else HEARTBEAT / 4)
+            gather = min(GATHER + GATHER_EACH * len(self._leases), GATHER_MOST)
+            self._urgent.wait(gather if self._leases and self.health.up else HEARTBEAT / 4)
 
     def claim(self) -> Lease:
         """Block until there is a job for this worker."""
