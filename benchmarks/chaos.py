@@ -1,9 +1,11 @@
 """1,000 mixed jobs through 24 faults: `python -m benchmarks.chaos`."""
 
 import sys
+from base64 import b64decode
 
 from benchmarks.running import temporary_cluster
 from tests.chaos import Storm
+from tests.image.drawing import distance, pixels
 
 JOBS, FAULTS = 1000, 24
 
@@ -12,7 +14,11 @@ if __name__ == "__main__":
         storm = Storm(cluster, images=True)
         calm = storm.run(JOBS)
         stormy = storm.run(JOBS, FAULTS)
-        different = sum(before != after for before, after in zip(calm, stormy, strict=True))
-        print(f"{len(stormy)} jobs finished; {different} differ from their undisturbed run")
+        changed = [(a, b) for a, b in zip(calm, stormy, strict=True) if a != b]
+        texts = sum(not before["image"] for before, _ in changed)
+        drawn = [[pixels(b64decode(each["image"])) for each in p] for p in changed if p[0]["image"]]
+        worst = max((distance(*pair) for pair in drawn), default=0)
+        print(f"{len(stormy)} jobs finished; {texts} texts differ from their undisturbed run")
+        print(f"{len(drawn)} pictures differ, by at most {worst} in 255")
         print(dict(storm.seen), f"and {storm.takeovers()} takeovers")
-    sys.exit(bool(different))
+    sys.exit(bool(texts or worst > 1))

@@ -2,15 +2,15 @@
 
 import random
 import signal
-import threading
 import time
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from itertools import cycle
+from itertools import cycle, islice
 
 import httpx2
 
+from tests.processes import eventually
 from tests.streams import frames
 from tests.text.checkpoints import save_random
 
@@ -53,32 +53,30 @@ class Storm:
         self.gateways[0].wait_for_workers(self.model, 2)
         self.http = httpx2.Client(timeout=120)
         self.random, self.seen = random.Random(0), Counter()
-        self.finished = threading.Semaphore(0)
 
     def run(self, count, faults=0):
-        """Each job's outputs, by choice."""
-        jobs = list(mixed_jobs(self.model, count, self.images))
-        self.finished = threading.Semaphore(0)
+        """Each job's outputs, by choice. Jobs go in waves, and a fault strikes inside each wave."""
+        jobs, waves, futures = list(mixed_jobs(self.model, count, self.images)), max(faults, 1), []
         with ThreadPoolExecutor(12) as pool:
-            futures = [pool.submit(self.see_through, *job) for job in jobs]
-            for future in futures:
-                future.add_done_callback(lambda _: self.finished.release())
-            for _, fault in zip(range(faults), cycle(FAULTS)):
-                for _ in range(count // (faults + 2)):
-                    while not self.finished.acquire(timeout=1):
-                        self.revive()
-                self.seen["faults with jobs open"] += not all(f.done() for f in futures)
-                self.strike(fault)
-            while wait(futures, timeout=1).not_done:
-                self.revive()
+            for wave, fault in zip(range(waves), cycle(FAULTS)):
+                own = jobs[wave * count // waves : (wave + 1) * count // waves]
+                started = [pool.submit(self.see_through, *job) for job in own]
+                futures += started
+                if faults:
+                    list(islice(as_completed(started), len(own) // 4))
+                    self.seen["faults with jobs open"] += not all(f.done() for f in started)
+                    self.strike(fault)
+                eventually(lambda: self.revive() and all(f.done() for f in futures), 200)
         return [future.result() for future in futures]
 
     def revive(self):
-        """As an orchestrator would: a process that starts while Redis is away exits."""
+        """True once every process is back. One that starts while Redis is away exits."""
         for process in self.workers + self.gateways:
             if process.popen.poll() is not None:
                 assert "Check --redis-url" in process.output().splitlines()[-1]
                 process.start()
+        live = [gateway.metric("latentgate_workers") for gateway in self.gateways]
+        return min(live) >= len(self.workers)
 
     def strike(self, fault):
         self.seen[fault] += 1

@@ -1,10 +1,12 @@
 from functools import cache
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from latentgate_models.image.engine import load_image_engine
+from latentgate_models.image.native import linears
 from tests.image import checkpoints
 
 
@@ -22,7 +24,8 @@ def family(tmp_path_factory):
     def saved(name):
         folder = tmp_path_factory.mktemp(name)
         pipeline = checkpoints.save(name, folder)
-        return Saved(folder, pipeline, load_image_engine(folder))
+        with patch.object(linears, "LARGE", 1):  # as the layers of a real checkpoint would be
+            return Saved(folder, pipeline, load_image_engine(folder))
 
     return saved
 

@@ -16,6 +16,7 @@ from latentgate_models.image.batch import Row
 from latentgate_models.image.darkroom import Darkroom, Events
 from latentgate_models.image.families import Family, load_family
 from latentgate_models.image.guidance import TOWER, ClipGuide
+from latentgate_models.image.native.linears import pack_linears
 from latentgate_models.image.orders import Clerk, Order, identity
 from latentgate_models.image.parts import Parts
 from latentgate_models.image.samplers import SAMPLERS
@@ -173,6 +174,10 @@ def load_image_engine(
         guide = None
         if (folder / TOWER).is_dir():
             guide = ClipGuide(parts, family.readers[0], family.codec)
+        if parts.native:
+            for network in {family.network, *(reader.network for reader in family.readers)}:
+                if isinstance(network, torch.nn.Module):
+                    pack_linears(network)
         _try_out(family)
     except LoadError:
         raise

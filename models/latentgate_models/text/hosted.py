@@ -1,34 +1,16 @@
 """Loads one of transformers' own networks, with its linear layers on our operations."""
 
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from latentgate_models.contract import LoadError
-from latentgate_models.ops import Ops, Weight
-
-
-class PackedLinear(nn.Module):
-    def __init__(self, ops: Ops, packed: Weight, columns: int, bias: Tensor | None) -> None:
-        super().__init__()
-        self._ops, self._packed, self.out_features = ops, packed, columns
-        self.bias = None if bias is None else bias.to(ops.device, ops.dtype)
-
-    @cached_property
-    def weight(self) -> Tensor:
-        """A second copy, made only for the few layers that reach inside their linears."""
-        return self._ops.embed(list(range(self.out_features)), self._packed)
-
-    def forward(self, x: Tensor) -> Tensor:
-        out = x.new_empty((*x.shape[:-1], self.out_features), dtype=self._ops.dtype)
-        rows = x.reshape(-1, x.shape[-1]).to(out).contiguous()
-        self._ops.linear(rows, self._packed, out.view(-1, self.out_features))
-        return out
+from latentgate_models.ops import Ops
+from latentgate_models.ops.layer import PackedLinear
 
 
 def host(kind: Any, folder: Path, ops: Ops, **options: Any) -> Any:
@@ -46,8 +28,7 @@ def host(kind: Any, folder: Path, ops: Ops, **options: Any) -> Any:
                 weight = child.weight.T if type(child) is Conv1D else child.weight
                 key = weight.data_ptr(), 0 if child.bias is None else child.bias.data_ptr()
                 if key not in shared:
-                    packed = ops.pack(weight, child.bias)
-                    shared[key] = PackedLinear(ops, packed, len(weight), child.bias)
+                    shared[key] = PackedLinear(ops, weight, child.bias)
                 setattr(parent, name, shared[key])
             elif type(child) is NewGELUActivation:  # the same function, in one pass and not eight
                 setattr(parent, name, nn.GELU("tanh"))

@@ -1,5 +1,6 @@
 """Builds the engine that a checkpoint's files call for. Only its libraries are imported."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,8 @@ def _ops(settings: EngineSettings, share: float) -> "Ops":
 def _load_image(
     folder: Path, settings: EngineSettings, loras: dict[str, Path], share: float
 ) -> Engine[Any]:
+    # torch's threads alternate with the kernels', and would otherwise spin through their turns.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     import torch
 
     from latentgate_models.image.engine import load_image_engine

@@ -1,7 +1,7 @@
 """What the engine needs from a family."""
 
 from abc import ABC, abstractmethod
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from torch import Tensor
@@ -26,6 +26,7 @@ class Defaults(msgspec.Struct, frozen=True):
 
 
 class Family(ABC):
+    network: Any
     codec: Codec
     schedule: Schedule
     sizes: Sizes

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from latentgate_models.image.native.linears import narrowest
 from latentgate_models.image.native.ops import DitOps
 from latentgate_models.ops import Weight
 
@@ -165,8 +166,6 @@ class Mmdit:
         )
 
     def _pack(self, *layers: Any) -> Weight:
-        """The layers side by side, in the narrowest type that loses nothing."""
+        """The layers side by side."""
         weight = torch.cat([layer.weight.flatten(1) for layer in layers])
-        narrowed = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
-        stored = next((each for each in narrowed if torch.equal(each.float(), weight)), weight)
-        return self._ops.pack(stored, torch.cat([layer.bias for layer in layers]))
+        return self._ops.pack(narrowest(weight), torch.cat([layer.bias for layer in layers]))

@@ -150,12 +150,12 @@ with cached_on_disk():
 
 
 class Crew:
-    """The calling thread and `threads - 1` helpers. One thread at a time may call `run`."""
+    """The calling thread and `threads - 1` helpers. Programs of several callers take turns."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._board = np.zeros(5 * LINE, np.int64)
-        self._called = threading.Condition()
+        self._called, self._turn = threading.Condition(), threading.Lock()
         _help(self._board, 0, threads)  # compiled here, and not by every helper at once
         for thread in range(1, threads):
             threading.Thread(target=self._stand_by, args=[thread], daemon=True).start()
@@ -166,7 +166,8 @@ class Crew:
                 self._called.notify_all()
         table = program.table()
         counters = np.zeros(table[0] * (self.threads + 1) * LINE, np.int64)
-        _lead(self._board, table, counters, self.threads)
+        with self._turn:
+            _lead(self._board, table, counters, self.threads)
 
     def _stand_by(self, thread: int) -> None:
         while True:

@@ -1,0 +1,25 @@
+"""A torch module over `Ops.linear`, for the networks of other libraries."""
+
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from latentgate_models.ops import Ops
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, ops: Ops, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self._ops, self._packed, self.out_features = ops, ops.pack(weight, bias), len(weight)
+        self.bias = None if bias is None else bias.to(ops.device, ops.dtype)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """A second copy, made only for the few layers that reach inside their linears."""
+        return self._ops.embed(list(range(self.out_features)), self._packed)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = x.new_empty((*x.shape[:-1], self.out_features), dtype=self._ops.dtype)
+        rows = x.reshape(-1, x.shape[-1]).to(out).contiguous()
+        self._ops.linear(rows, self._packed, out.view(-1, self.out_features))
+        return out
