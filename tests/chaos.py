@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from functools import partial
 from itertools import cycle, islice
 
 import httpx2
@@ -66,17 +67,17 @@ class Storm:
                     list(islice(as_completed(started), len(own) // 4))
                     self.seen["faults with jobs open"] += not all(f.done() for f in started)
                     self.strike(fault)
-                eventually(lambda: self.revive() and all(f.done() for f in futures), 200)
+                eventually(partial(self.settled, started), 200)
         return [future.result() for future in futures]
 
-    def revive(self):
-        """True once every process is back. One that starts while Redis is away exits."""
+    def settled(self, futures):
+        """Whether all jobs are done and all processes back. One that starts without Redis exits."""
         for process in self.workers + self.gateways:
             if process.popen.poll() is not None:
                 assert "Check --redis-url" in process.output().splitlines()[-1]
                 process.start()
         live = [gateway.metric("latentgate_workers") for gateway in self.gateways]
-        return min(live) >= len(self.workers)
+        return min(live) >= len(self.workers) and all(future.done() for future in futures)
 
     def strike(self, fault):
         self.seen[fault] += 1
