@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import version
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -119,7 +120,9 @@ def _work(seat: Seat, settings: ServeSettings, connect: Connect, report: Connect
     except LoadError as error:
         report.send(str(error))
         sys.exit(1)
-    serve_engine(engine, seat.model, connect(), ready=lambda: report.send(None))
+    with suppress(SystemExit):
+        serve_engine(engine, seat.model, connect(), ready=lambda: report.send(None))
+    os._exit(0)  # its jobs are handed back, and tearing the libraries down only prints warnings
 
 
 def _end_with_parent() -> None:

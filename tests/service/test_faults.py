@@ -181,6 +181,7 @@ def test_sigterm_lets_open_streams_finish(cluster, gateway, start_worker, comman
     assert text_of(stream) == counted(7, 200)
     assert server.popen.wait() == 0
     eventually(lambda: all(map(has_exited, children)))
+    assert "Traceback" not in server.output()
 
 
 def test_workers_do_not_outlive_a_killed_server(cluster):

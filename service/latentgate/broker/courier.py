@@ -99,6 +99,8 @@ class Courier:
     def stop(self) -> None:
         """Returns once every job is handed back, whichever thread asked first."""
         with self._claiming:
+            if self._stopped:
+                return
             self._stopped = True
             self.release(list(self._leases.values()), blame=False)
             with self.health.probe():
