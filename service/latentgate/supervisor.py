@@ -1,5 +1,6 @@
 """Keeps the worker processes of `serve` alive: one for each model, and one on every GPU."""
 
+import atexit
 import ctypes
 import logging
 import multiprocessing
@@ -122,7 +123,7 @@ def _work(seat: Seat, settings: ServeSettings, connect: Connect, report: Connect
         sys.exit(1)
     with suppress(SystemExit):
         serve_engine(engine, seat.model, connect(), ready=lambda: report.send(None))
-    os._exit(0)  # its jobs are handed back, and tearing the libraries down only prints warnings
+    atexit.register(os._exit, 0)  # tearing Triton down would only print warnings of leaks
 
 
 def _end_with_parent() -> None:
