@@ -7,22 +7,20 @@ is repeated, so none is cached. "mixed" varies steps and guidance, which diffuse
 import base64
 import io
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, product
-from pathlib import Path
 from typing import Any
 
 import torch
 import typer
 from diffusers import StableDiffusion3Pipeline
 
+from benchmarks.running import temporary_cluster
 from latentgate_models.checkpoint import DEMO
 from latentgate_models.training.data import COLOURS, GARMENTS
 from tests.image.drawing import distance, pixels
-from tests.processes import Cluster
 
 REQUESTS = 16
 PAIRS = list(product(COLOURS, GARMENTS))
@@ -62,8 +60,7 @@ def main(rounds: int = 7) -> None:
         return [at_once([request])[0] for request in requests]
 
     with (
-        tempfile.TemporaryDirectory() as folder,
-        Cluster(Path(folder)) as cluster,
+        temporary_cluster() as cluster,
         ThreadPoolExecutor(REQUESTS) as pool,
     ):
         redis = cluster.redis()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import errors, list_repo_files, snapshot_download, try_to_load_from_cache
 
-from latentgate_models.contract import LoadError
+from latentgate_models.contract import LoadError, first_line
 
 DEMO = Path(__file__).parent / "demo"
 DATA = (".json", ".txt", ".jinja", ".model", ".safetensors")
@@ -31,7 +31,7 @@ def locate(model: str) -> Path:
         for marker in "model_index.json", "config.json", "adapter_config.json":
             if isinstance(cached := try_to_load_from_cache(model, marker), str):
                 return Path(cached).parent  # the hub is out of reach; an earlier download will do
-        cause = str(error).strip().partition("\n")[0].removesuffix(": None.")
+        cause = first_line(error).removesuffix(": None.")
         message = f"{model} is no folder, and no model of that name downloaded ({cause})"
         raise LoadError(message) from None
 

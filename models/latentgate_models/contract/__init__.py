@@ -63,6 +63,11 @@ class LoadError(Exception):
     """A checkpoint that cannot be served. The message is one line for the operator."""
 
 
+def first_line(error: Exception) -> str:
+    """As much of a library's message as a `LoadError` can hold."""
+    return str(error).strip().partition("\n")[0]
+
+
 class Card(Value):
     """What an engine tells gateways about itself."""
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from latentgate_models.contract import Card, Event, Failed, Job, LoadError
+from latentgate_models.contract import Card, Event, Failed, Job, LoadError, first_line
 from latentgate_models.contract.image import Picture, Preview, Progress
 from latentgate_models.image import batch, files, lora
 from latentgate_models.image.batch import Row
@@ -182,7 +182,7 @@ def load_image_engine(
     except LoadError:
         raise
     except Exception as error:  # the libraries report a damaged checkpoint in many ways
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise LoadError(f"{folder} did not load: {type(error).__name__}: {cause}") from error
     if family.device.type != "cuda":
         return ImageEngine(family, guide, tuple(loras), step_cache)

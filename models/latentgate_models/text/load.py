@@ -13,7 +13,7 @@ import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig
 
-from latentgate_models.contract import Engine, Job, LoadError
+from latentgate_models.contract import Engine, Job, LoadError, first_line
 from latentgate_models.contract.text import Json, TextRequest
 from latentgate_models.ops import Draw, Ops, QueuedOps, Span
 from latentgate_models.text.architecture import NotNativeError, read_architecture
@@ -54,7 +54,7 @@ def load_text_engine(
                 raise LoadError(message) from None
             engine = loader.hosted(str(error))
     except (OSError, ValueError, ImportError, SafetensorError) as error:
-        raise LoadError(f"{folder} did not load: {str(error).strip().splitlines()[0]}") from None
+        raise LoadError(f"{folder} did not load: {first_line(error)}") from None
     _warm_up(engine)
     return engine
 

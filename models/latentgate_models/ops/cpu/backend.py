@@ -18,6 +18,7 @@ from latentgate_models.ops.cpu.program import Crew, Program
 from latentgate_models.ops.cpu.tile import PANEL, TILE_ROWS
 from latentgate_models.ops.cpu.vector import LANES
 
+BLOCK_ROWS = 128  # of one task: they stay in the L2 cache while panels stream past
 PROGRAMS = 128  # recordings that are kept
 NO_FLOATS, NO_INTS = np.empty(0, np.float32), np.empty(0, np.int32)
 
@@ -125,7 +126,7 @@ class CpuOps:
         narrow = weight.panels.shape[1] < self._crew.threads  # then its rows are shared out instead
         self._grouped(
             x,
-            _row_blocks(x.shape[0], 2 * TILE_ROWS if narrow else product.BLOCK_ROWS),
+            _row_blocks(x.shape[0], 2 * TILE_ROWS if narrow else BLOCK_ROWS),
             weight,
             out,
             add,

@@ -6,8 +6,6 @@ from numba import njit
 from latentgate_models.ops.cpu.tile import PANEL, TILE_ROWS, tile
 from latentgate_models.ops.cpu.vector import LANES, Array, fma, helper, load, store
 
-BLOCK_ROWS = 128  # of one task: they stay in the L2 cache while panels stream past
-
 
 @helper
 def _tiling(rows: int, panel: Array) -> tuple[int, int]:
