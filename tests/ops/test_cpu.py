@@ -44,7 +44,7 @@ def test_weights_keep_their_precision_and_serve_as_an_embedding():
 
 
 def test_int8_weights_are_within_half_a_step():
-    ops, weight = CpuOps(threads=2, int8=True), torch.randn(70, 24) * torch.rand(70, 1)
+    ops, weight = CpuOps(threads=2, quantize="int8"), torch.randn(70, 24) * torch.rand(70, 1)
     half_step = weight.abs().amax(1, keepdim=True) / 254 + 1e-6
     assert ((linear(ops, torch.eye(24), weight).T - weight).abs() <= half_step).all()
     assert ((ops.embed(list(range(70)), ops.pack(weight)) - weight).abs() <= half_step).all()

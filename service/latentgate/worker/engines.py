@@ -44,12 +44,12 @@ def _take_device(name: str) -> str:
 
 
 def _ops(settings: EngineSettings, share: float) -> "Ops":
-    device, int8 = _take_device(settings.device), settings.quantize == "int8"
+    device = _take_device(settings.device)
     if device == "cpu":
         from latentgate_models.ops.cpu.backend import CpuOps
 
-        return CpuOps(settings.threads, int8=int8)
-    if int8:
+        return CpuOps(settings.threads, settings.quantize)
+    if settings.quantize == "int8":
         raise LoadError("--quantize int8 is for CPUs: leave it out, or use --device cpu")
     if device == "mps":
         from latentgate_models.ops.reference import ReferenceOps

@@ -3,8 +3,7 @@
 import numpy as np
 
 from latentgate_models.ops.cpu import vector
-from latentgate_models.ops.cpu.product import times_panel
-from latentgate_models.ops.cpu.tile import PANEL
+from latentgate_models.ops.cpu.tile import PANEL, times_panel
 from latentgate_models.ops.cpu.vector import LANES, Array, fma, load, scale, splat, store, total
 
 RUN = 16  # tokens of one task
@@ -79,7 +78,7 @@ def attend(
     scores, end = scratch[thread, : len(queries)], keys.shape[2] * PANEL
     for part in range(keys.shape[2]):
         panel = keys[image, head, part]
-        times_panel(queries, panel, scores[:, part * PANEL :], False, panel)
+        times_panel(queries, panel, scores[:, part * PANEL :], False, panel.ctypes.data, None, None)
     for row in range(len(queries)):
         weights = scores[row, :tokens]
         scores[row, -1] = vector.exponentiate(
@@ -87,6 +86,14 @@ def attend(
         )
     for part in range(values.shape[2]):
         panel = values[image, head, part]
-        times_panel(scores[:, :tokens], panel, scores[:, end + part * PANEL :], False, panel)
+        times_panel(
+            scores[:, :tokens],
+            panel,
+            scores[:, end + part * PANEL :],
+            False,
+            panel.ctypes.data,
+            None,
+            None,
+        )
     for row in range(len(queries)):
         scale(scores[row, end:], 1 / scores[row, -1], out[image, run * RUN + row, head])

@@ -10,22 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latentgate_models.contract import LoadError
 from latentgate_models.ops import Attention, Batch, Draw, Experts, Score, Span
 from latentgate_models.ops.cpu import attention, product, routing, rowwise, sampling
 from latentgate_models.ops.cpu.compiler import Argument
 from latentgate_models.ops.cpu.memory import Arena, Workspace
+from latentgate_models.ops.cpu.packing import PAIRS, Packed, pack
 from latentgate_models.ops.cpu.program import Crew, Program
 from latentgate_models.ops.cpu.tile import PANEL, TILE_ROWS
-from latentgate_models.ops.cpu.vector import LANES
+from latentgate_models.ops.cpu.vector import HAS_BF16, LANES
 
 BLOCK_ROWS = 128  # of one task: they stay in the L2 cache while panels stream past
 PROGRAMS = 128  # recordings that are kept
+GAP = 64  # rows between two threads' scratch, or each one's prefetcher would take the other's lines
+QUANTIZED = {"none": None, "int8": torch.int8, "bf16": PAIRS}
 NO_FLOATS, NO_INTS = np.empty(0, np.float32), np.empty(0, np.int32)
-
-
-class Packed(NamedTuple):
-    panels: Tensor  # [experts, panels, depth, PANEL]
-    affine: Tensor  # [experts, (scale, bias), columns]
 
 
 class Pieces(NamedTuple):
@@ -41,40 +40,27 @@ class CpuOps:
     page_size = PANEL
     dtype, device = torch.float32, torch.device("cpu")
 
-    def __init__(self, threads: int | None = None, int8: bool = False) -> None:
+    def __init__(self, threads: int | None = None, quantize: str = "none") -> None:
+        """`int8` rounds the weights. `bf16` rounds both factors of products, and the KV cache."""
+        if quantize == "bf16" and not HAS_BF16:
+            raise LoadError("--quantize bf16 needs a CPU with AVX-512 BF16: leave it out")
         self._crew = _crew(threads or usable_cores())
-        self._int8 = int8
+        self._quantized = QUANTIZED[quantize]
         self._weights = Arena()
         self._programs: dict[Hashable, Program] = {}
         self._space = Workspace(moved=self._programs.clear)
         self._recording: Program | None = None
-        self._sums = self._space.array("sums", self._crew.threads, TILE_ROWS, PANEL)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, exact: bool = False) -> Packed:
-        weight = weight.detach().reshape(-1, *weight.shape[-2:])
-        experts, columns, depth = weight.shape
-        affine = torch.ones(experts, 2, columns)
-        affine[:, 1] = 0 if bias is None else bias.detach()
-        dtype = weight.dtype if weight.dtype in (torch.bfloat16, torch.float16) else torch.float32
-        if self._int8 and not exact:
-            dtype = torch.int8
-        panels = self._weights.zeros((experts, math.ceil(columns / PANEL), depth, PANEL), dtype)
-        for start in range(0, columns, 32 * PANEL):  # in slices, so that temporaries stay small
-            part = weight[:, start : start + 32 * PANEL]
-            if dtype == torch.int8:  # symmetric, with a scale for each column
-                scales = part.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / 127
-                affine[:, 0, start : start + 32 * PANEL] = scales[..., 0]
-                part = (part / scales).round()
-            part = torch.nn.functional.pad(part, (0, 0, 0, -part.shape[1] % PANEL))
-            panels[:, start // PANEL : start // PANEL + 32] = part.unflatten(1, (-1, PANEL)).mT
-        return Packed(panels, affine)
+        return pack(weight, bias, None if exact else self._quantized, self._weights)
 
     def cache_bytes(self) -> int:
         return 1 << 30
 
     def pages(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
         width = math.ceil(head_dim / PANEL) * PANEL
-        pages = Arena().zeros((layers, count, kv_heads, 2, width, PANEL), torch.float32)
+        lines, dtype = (width // 2, PAIRS) if self._quantized == PAIRS else (width, torch.float32)
+        pages = Arena().zeros((layers, count, kv_heads, 2, lines, PANEL), dtype)
         return pages.zero_()  # taking the memory now keeps page faults out of the first prompts
 
     def batch(self, spans: Sequence[Span]) -> Batch:
@@ -83,10 +69,12 @@ class CpuOps:
         pieces: list[int] = []
         tables: list[int] = []
         for tokens, start, pages, wanted, _ in spans:
-            for i in range(0, len(tokens), attention.PIECE):
-                count = min(attention.PIECE, len(tokens) - i)
-                pieces += len(positions) + i, count, start + i, len(tables)
-            positions += range(start, start + len(tokens))
+            at, end = start, start + len(tokens)
+            while at < end:
+                count = min(attention.PIECE - at % attention.PIECE, end - at)
+                pieces += len(positions) + at - start, count, at, len(tables)
+                at += count
+            positions += range(start, end)
             outputs += range(len(positions) - wanted, len(positions))
             tables += pages
         hold = self._space.hold
@@ -113,9 +101,7 @@ class CpuOps:
         self._crew.run(program)
 
     def embed(self, tokens: list[int], table: Packed) -> Tensor:
-        panel, column = np.divmod(tokens, PANEL)
-        rows = table.panels[0][torch.from_numpy(panel), :, torch.from_numpy(column)]
-        return rows * table.affine[0, 0][tokens, None] if self._int8 else rows.float()
+        return table.columns(tokens)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         if x.ndim == 2:
@@ -152,19 +138,22 @@ class CpuOps:
         out: Tensor,
     ) -> None:
         cache = pages.numpy()
-        count, kv_heads, _, width, _ = cache.shape
+        (count, kv_heads, _, lines, _), per_word = cache.shape, 2 if pages.dtype == PAIRS else 1
+        width = lines * per_word
         assert k.shape[1] == kv_heads and k.shape[2] <= width, "kernels check no bounds"
-        keys, values = cache[:, :, 0], cache[:, :, 1].reshape(count, kv_heads, -1, PANEL, PANEL)
+        keys = cache[:, :, 0, : math.ceil(k.shape[2] / per_word)]
+        values = cache[:, :, 1].reshape(count, kv_heads, width // PANEL, -1, PANEL)
         tasks, rows = kv_heads * len(batch.plan.pieces), attention.PIECE * q.shape[1] // kv_heads
-        shape = self._crew.threads, rows, attention.STRETCH + 2 * width + LANES
-        self._launch(attention.remember, tasks, k, v, keys, values, *batch.plan)
+        shape = self._crew.threads, rows + GAP, attention.STRETCH + PANEL + 2 * width + LANES
+        scratch = self._space.array("attention", *shape)
+        operands, paged = scratch.view(cache.dtype), (keys, values, *batch.plan)
+        self._launch(attention.remember, tasks, k, v, *paged, operands)
         sinks = NO_FLOATS if how.sinks is None else how.sinks
         settings = float(how.scale), how.window or 2**40, float(how.soft_cap or 0), sinks
-        scratch = self._space.array("attention", *shape)
-        self._launch(attention.attend, tasks, q, keys, values, *batch.plan, *settings, out, scratch)
+        self._launch(attention.attend, tasks, q, *paged, *settings, out, scratch, operands)
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
-        (rows, width), inner = x.shape, experts.down.panels.shape[2]
+        (rows, width), inner = x.shape, experts.down.depth
         pairs, floats = rows * experts.chosen, self._space.array
         ints = partial(floats, dtype=np.int32)
         logits, shares = (
@@ -221,10 +210,24 @@ class CpuOps:
         return self._space.array("vocabulary", self._crew.threads, 2, logits.shape[1])
 
     def _grouped(
-        self, x: Argument, groups: np.ndarray, weight: Packed, out: Argument, add: bool
+        self, x: Tensor | np.ndarray, groups: np.ndarray, weight: Packed, out: Argument, add: bool
     ) -> None:
-        tasks = len(groups) * weight.panels.shape[1]
-        self._launch(product.linear, tasks, x, groups, *weight, out, add, self._sums)
+        panels, affine, _, balanced = weight
+        (_, count, lines, _), terms = panels.shape, None
+        if panels.dtype == PAIRS:
+            source, (x, _) = x, self._operands(x.shape[0], lines, np.int32)
+            self._launch(product.narrow, len(x), source, x)
+        elif balanced:
+            source, (x, terms) = x, self._operands(x.shape[0], lines, np.float32)
+            self._launch(product.balance, len(x), source, x, terms)
+        self._launch(
+            product.linear, len(groups) * count, x, terms, groups, panels, affine, out, add
+        )
+
+    def _operands(self, rows: int, lines: int, dtype: type) -> tuple[np.ndarray, np.ndarray]:
+        """Room for a product's rows, and a margin that keeps them out of each other's cache sets."""
+        both = self._space.array(f"operands of {dtype.__name__}", rows, lines + LANES, dtype=dtype)
+        return both[:, :lines], both[:, lines:]
 
     def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Argument) -> None:
         program = self._recording or Program()

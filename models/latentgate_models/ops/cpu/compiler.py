@@ -1,6 +1,6 @@
 """Compiles a kernel for its arguments' types, behind one C signature, and caches it on disk.
 
-A kernel is `kernel(task, thread, *arguments)`. Its arguments are tensors, ints and floats, and
+A kernel is `kernel(task, thread, *arguments)`. Its arguments are tensors, numbers or None, and
 reach it as a block of 64-bit words, so that a whole forward pass can be a table of numbers.
 """
 
@@ -25,7 +25,7 @@ from numba.np.arrayobj import populate_array
 from latentgate_models.ops.cpu.tile import ELEMENTS
 from latentgate_models.ops.cpu.vector import I64, helper
 
-Argument = torch.Tensor | np.ndarray | int | float
+Argument = torch.Tensor | np.ndarray | int | float | None
 Kind = tuple[Any, int]  # element type and number of axes; (int, 0) and (float, 0) are scalars
 
 _NUMPY = {np.dtype(np.float32): torch.float32, np.dtype(np.int32): torch.int32}
@@ -55,11 +55,11 @@ def encode(argument: Argument) -> tuple[Kind, tuple[int, ...]]:
         return (_NUMPY[argument.dtype], argument.ndim), words
     if isinstance(argument, float):
         return (float, 0), struct.unpack("q", struct.pack("d", argument))
-    return (int, 0), (argument,)
+    return ((None, 0), ()) if argument is None else ((int, 0), (argument,))
 
 
 def _decoder(kinds: tuple[Kind, ...]) -> Any:
-    scalars = {int: types.int64, float: types.float64}
+    scalars = {int: types.int64, float: types.float64, None: types.none}
     members: list[Any] = [
         types.Array(ELEMENTS[e], axes, "A") if axes else scalars[e] for e, axes in kinds
     ]
@@ -75,6 +75,8 @@ def _decoder(kinds: tuple[Kind, ...]) -> Any:
                 shape, strides = ([next(words) for _ in range(member.ndim)] for _ in range(2))
                 size = I64(member.dtype.bitwidth // 8)
                 decoded.append(populate_array(array, data, shape, strides, size, None)._getvalue())
+            elif member == types.none:
+                decoded.append(context.get_dummy_value())
             else:
                 decoded.append(b.bitcast(next(words), context.get_value_type(member)))
         return context.make_tuple(b, signature.return_type, decoded)

@@ -1,57 +1,71 @@
-"""Matrix products of any number of rows, from tiles."""
+"""Linear layers, and the kernels that prepare their rows.
+
+Where a CPU has adders beside its multipliers, Winograd's inner product puts them to work. Of every
+four steps of depth, the first two take one multiplication:
+
+    x₀w₀ + x₁w₁ = (x₀ + w₁)(x₁ + w₀) - x₀x₁ - w₀w₁
+
+The last two terms, summed over depth, are a row's and a column's "excess", and are found once.
+Rows and columns are first balanced: scaled to one size, so that neither drowns the other.
+"""
 
 import numpy as np
-from numba import njit
 
-from latentgate_models.ops.cpu.tile import PANEL, TILE_ROWS, tile
-from latentgate_models.ops.cpu.vector import LANES, Array, fma, helper, load, store
+from latentgate_models.ops.cpu.tile import PANEL, TILE_ROWS, times_panel
+from latentgate_models.ops.cpu.vector import (
+    LANES,
+    Array,
+    fma,
+    if_bit,
+    load,
+    scale,
+    splat,
+    store,
+    total,
+)
 
-
-@helper
-def _tiling(rows: int, panel: Array) -> tuple[int, int]:
-    """How many tiles the rows need, and the pace at which each fetches its share of a panel."""
-    tiles = -(-rows // TILE_ROWS)
-    return tiles, -(-PANEL * panel.itemsize // max(tiles, 1))
-
-
-@njit(_nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-def times_panel(x: Array, panel: Array, out: Array, add: bool, following: Array) -> None:
-    """out[:, :PANEL] (+)= x @ panel, while the `following` panel is fetched."""
-    tiles, pace = _tiling(len(x), panel)
-    ahead, start = np.intp(following.ctypes.data), 0
-    for left in range(tiles, 0, -1):
-        end = start + (len(x) - start) // left
-        tile(x[start:end], panel, out[start:end], add, ahead, pace)
-        ahead, start = ahead + pace * x.shape[1], end
+TINY = 1e-18  # a size whose square is still a normal float32
 
 
 def linear(
     task: int,
-    thread: int,
+    _: int,
     x: Array,  # [rows, depth]
+    terms: Array | None,  # [rows, (excess, scale)] if they are balanced
     groups: Array,  # [groups, (expert, first row, end row)]
     panels: Array,  # [experts, panels, depth, PANEL]
-    affine: Array,  # [experts, (scale, bias), columns]
+    affine: Array,  # [experts, panels, (scale, bias, excess), PANEL]
     out: Array,  # [rows, columns]
     add: int,
-    scratch: Array,  # [threads, TILE_ROWS, PANEL]
 ) -> None:
     """A task is one group of rows times one panel of its expert."""
     group, index = divmod(task, panels.shape[1])
-    expert, start, last = groups[group, 0], np.intp(groups[group, 1]), groups[group, 2]
-    scales, biases, sums = affine[expert, 0], affine[expert, 1], scratch[thread]
-    panel = panels[expert, index]
-    tiles, pace = _tiling(last - start, panel)
+    expert, rows = groups[group, 0], slice(groups[group, 1], groups[group, 2])
+    panel, lone = panels[expert, index], rows.stop - rows.start <= TILE_ROWS
     # A lone tile needs to look only a little ahead. Prefetching past the weights does no harm.
-    ahead = np.intp(panel.ctypes.data) + (panel.size * panel.itemsize if tiles > 1 else 4096)
-    for left in range(tiles, 0, -1):
-        end = start + (last - start) // left
-        tile(x[start:end], panel, sums, False, ahead, pace)
-        # Written a tile at a time, the results reach memory while the next tile computes.
-        for lane in range(0, PANEL, LANES):
-            column = index * PANEL + lane
-            scale, bias = load(scales, column, 0), load(biases, column, 0)
-            for row in range(start, end):
-                result = fma(load(sums[row - start], lane, 0), scale, bias)
-                store(out[row], column, result + load(out[row], column, 0) if add else result)
-        ahead, start = ahead + pace * x.shape[1], end
+    ahead = np.intp(panel.ctypes.data) + (8192 if lone else panel.size * panel.itemsize)
+    target = out[rows, index * PANEL :]
+    if terms is None:
+        times_panel(x[rows], panel, target, add, ahead, affine[expert, index], None)
+    else:
+        times_panel(x[rows], panel, target, add, ahead, affine[expert, index], terms[rows])
+
+
+def narrow(row: int, _: int, x: Array, out: Array) -> None:
+    """Rounds to bfloat16."""
+    scale(x[row], 1, out[row])
+
+
+def balance(row: int, _: int, x: Array, out: Array, terms: Array) -> None:
+    source, target, squares, products = x[row], out[row], splat(0), splat(0)
+    for i in range(0, len(source), LANES):
+        value = load(source, i, 0)
+        squares = fma(value, value, squares)
+    size = np.float32(np.sqrt(total(squares) / len(source)) + TINY)
+    size = np.int32(size.view(np.int32) & 0x7F800000).view(np.float32)  # a power of two
+    factor = 1 / size
+    for i in range(0, len(source), LANES):
+        value = load(source, i, 0) * factor
+        store(target, i, value)
+        products = fma(value, load(source, i + 1, 0) * factor, products)
+    terms[row, 0], terms[row, 1] = total(if_bit(0x1111, products, 0)), size  # every fourth

@@ -1,6 +1,7 @@
 """A Numba type for one SIMD register of float32, so that kernels state their order of summation.
 
 Scalars mix freely with vectors. Loads and stores take a contiguous row and never pass its end.
+A row of `PAIRS` holds two bfloat16 numbers in each word, and what is stored there is rounded.
 """
 
 import operator
@@ -23,10 +24,14 @@ if _FEATURES is None:
     _FEATURES = binding.get_host_cpu_features().flatten()
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx2" in _FEATURES else 4
 REGISTERS = 32 if LANES == 16 or binding.get_process_triple().startswith(("aarch", "arm")) else 16
+HAS_BF16 = "+avx512bf16" in _FEATURES
+# Zen 5 adds on two pipes of its own, while two others multiply.
+HAS_IDLE_ADDERS = LANES == 16 and binding.get_host_cpu_name() == "znver5"
 
-I32, I64, FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
+I16, I32, I64, FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
-INFINITY = np.float32(np.inf)
+INFINITY, LOG2_E = np.float32(np.inf), np.float32(np.log2(np.e))
+PAIRS = types.int32
 
 # For a kernel's helpers. Kernels allocate nothing, so arrays need no reference counts.
 helper = partial(
@@ -59,6 +64,16 @@ def broadcast(b: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
 
 def emit_fma(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
     return call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, x, y, z)
+
+
+def emit_dot(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
+    """z + both products of each lane's pairs."""
+    pairs = b.bitcast(x, WORDS), b.bitcast(y, WORDS)
+    return call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, z, *pairs)
+
+
+def _rounded(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return call(b, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(I16, LANES), x)
 
 
 def _as_vector(context: Any, b: ir.IRBuilder, value: ir.Value, kind: types.Type) -> ir.Value:
@@ -142,13 +157,44 @@ total = _fold(ir.IRBuilder.fadd)
 peak = _fold(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), y, x))
 
 
-def _window(context: Any, b: ir.IRBuilder, kind: Any, row: ir.Value, at: ir.Value) -> Any:
-    """The address of row[at], whether a whole vector fits there, and which lanes do."""
+def lanes_below(b: ir.IRBuilder, count: ir.Value) -> ir.Value:
+    return b.icmp_signed("<", WORDS(list(range(LANES))), broadcast(b, b.trunc(count, I32)))
+
+
+def emit_load(
+    b: ir.IRBuilder, address: ir.Value, beyond: ir.Value, mask: ir.Value | None = None
+) -> ir.Value:
+    address = b.bitcast(address, FLOATS.as_pointer())
+    if mask is None:
+        return b.load(address, align=4)
+    return call(b, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, address, I32(4), mask, beyond)
+
+
+def emit_store(
+    b: ir.IRBuilder, address: ir.Value, x: ir.Value, mask: ir.Value | None = None
+) -> None:
+    address = b.bitcast(address, x.type.as_pointer())
+    if mask is None:
+        b.store(x, address, align=2)
+    else:
+        name = f"llvm.masked.store.v{LANES}{x.type.element.intrinsic_name}.p0"
+        call(b, name, ir.VoidType(), x, address, I32(2), mask)
+
+
+def _window(
+    context: Any, b: ir.IRBuilder, kind: Any, row: ir.Value, at: ir.Value, emit: Callable[..., Any]
+) -> None:
+    """Calls `emit` with the address of the row's number `at`, and a mask where the row ends."""
     array = context.make_array(kind)(context, b, row)
-    left = b.trunc(b.sub(b.extract_value(array.shape, 0), at), I32)
-    inside = b.icmp_signed("<", WORDS(list(range(LANES))), broadcast(b, left))
-    address = b.bitcast(b.gep(array.data, [at]), FLOATS.as_pointer())
-    return address, b.icmp_signed(">=", left, I32(LANES)), inside
+    data, length = array.data, b.extract_value(array.shape, 0)
+    if kind.dtype == PAIRS:
+        data, length = b.bitcast(data, I16.as_pointer()), b.add(length, length)
+    address, fits = b.gep(data, [at]), b.icmp_signed("<=", at, b.sub(length, I64(LANES)))
+    with b.if_else(fits, likely=True) as (whole, part):
+        with whole:
+            emit(address, None)
+        with part:
+            emit(address, lanes_below(b, b.sub(length, at)))
 
 
 @intrinsic
@@ -156,15 +202,12 @@ def load(_: Any, row: Any, at: Any, beyond: Any) -> Any:
     """row[at : at + LANES], with `beyond` in the lanes past its end."""
 
     def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> ir.Value:
-        address, fits, inside = _window(context, b, row, *values[:2])
-        result = cgutils.alloca_once(b, FLOATS)
-        with b.if_else(fits, likely=True) as (whole, part):
-            with whole:
-                b.store(b.load(address, align=4), result)
-            with part:
-                rest = _as_vector(context, b, values[2], beyond)
-                name = f"llvm.masked.load.v{LANES}f32.p0"
-                b.store(call(b, name, FLOATS, address, I32(4), inside, rest), result)
+        result, rest = cgutils.alloca_once(b, FLOATS), _as_vector(context, b, values[2], beyond)
+
+        def emit(address: ir.Value, mask: ir.Value | None) -> None:
+            b.store(emit_load(b, address, rest, mask), result)
+
+        _window(context, b, row, values[0], values[1], emit)
         return b.load(result)
 
     return VECTOR(row, types.intp, beyond), generate
@@ -173,29 +216,52 @@ def load(_: Any, row: Any, at: Any, beyond: Any) -> Any:
 @intrinsic
 def store(_: Any, row: Any, at: Any, x: Any) -> Any:
     def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> None:
-        address, fits, inside = _window(context, b, row, *values[:2])
         value = _as_vector(context, b, values[2], x)
-        with b.if_else(fits, likely=True) as (whole, part):
-            with whole:
-                b.store(value, address, align=4)
-            with part:
-                name = f"llvm.masked.store.v{LANES}f32.p0"
-                call(b, name, ir.VoidType(), value, address, I32(4), inside)
+        value = _rounded(b, value) if row.dtype == PAIRS else value
+        _window(context, b, row, *values[:2], lambda to, mask: emit_store(b, to, value, mask))
 
     return types.void(row, types.intp, x), generate
 
 
+@intrinsic
+def store_across(_: Any, line: Any, at: Any, x: Any, second: Any) -> Any:
+    """Gives each whole word from `at` on one lane. In `PAIRS`, a first number clears the second."""
+
+    def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> None:
+        address = b.gep(context.make_array(line)(context, b, values[0]).data, [values[1]])
+        value = values[2]
+        if line.dtype == PAIRS:
+            old, new = (
+                b.bitcast(emit_load(b, address, None), WORDS),
+                b.zext(_rounded(b, value), WORDS),
+            )
+            both = b.or_(b.and_(old, WORDS([65535] * LANES)), b.shl(new, WORDS([16] * LANES)))
+            value = b.select(values[3], both, new)
+        emit_store(b, address, value)
+
+    return types.void(line, types.intp, VECTOR, types.boolean), generate
+
+
+@intrinsic
+def per_word(_: Any, array: Any) -> Any:
+    """How many numbers each element holds."""
+    return types.intp(array), lambda *_: I64(2 if array.dtype == PAIRS else 1)
+
+
+@helper
+def exp2(x: Vector) -> Vector:
+    """For x up to 127: within 3e-7, exactly 1 at 0, and 0 below -86, so no product is denormal."""
+    # Adding 1.5 · 2²³ rounds to an integer n, and leaves n + 127 in the low bits.
+    shifted = x + (12582912 + 127)
+    r = x - (shifted - (12582912 + 127))
+    series = fma(fma(r, 0.0013264727, 0.009671513), r, 0.055507336)
+    series = fma(fma(fma(series, r, 0.24022242), r, 0.693147), r, 1)
+    return if_less(x, -86, 0, series * _as_exponent(shifted))
+
+
 @helper
 def exp(x: Vector) -> Vector:
-    """Within 3e-7; exactly 1 at 0, and exactly 0 below -60, so that no product is denormal."""
-    x = if_less(80, x, 80, x)
-    # Adding 1.5 · 2²³ rounds to an integer n, and leaves n + 127 in the low bits.
-    shifted = fma(x, 1.4426950408889634, 12582912 + 127)
-    n = shifted - (12582912 + 127)
-    r = fma(n, 2.1219444005469057e-4, fma(n, -0.693359375, x))  # x - n ln 2
-    series = fma(fma(fma(r, 1 / 720, 1 / 120), r, 1 / 24), r, 1 / 6)
-    series = fma(fma(fma(series, r, 1 / 2), r, 1), r, 1)
-    return if_less(x, -60, 0, series * _as_exponent(shifted))
+    return exp2(if_less(80, x, 80, x) * LOG2_E)
 
 
 @helper
@@ -221,5 +287,5 @@ def exponentiate(row: Array, origin: float, rate: float, out: Array) -> np.float
 
 @helper
 def scale(row: Array, factor: float, out: Array) -> None:
-    for i in range(0, len(out), LANES):
+    for i in range(0, len(out) * per_word(out), LANES):
         store(out, i, load(row, i, 0) * factor)
