@@ -1,8 +1,8 @@
 """Paged causal attention.
 
 A page holds PANEL tokens. Its keys are stored transposed, as one panel [head_dim, PANEL], and its
-values as panels [PANEL tokens, PANEL of head_dim], so both products are the matrix tile's. In a cache
-of `PAIRS`, each line of a panel stands for two.
+values as panels [PANEL tokens, PANEL of head_dim], so both products are the matrix tile's. In a
+cache of `PAIRS`, each line of a panel stands for two.
 
 A task is one KV head of one piece: the tokens of a span between two multiples of PIECE.
 
@@ -94,7 +94,7 @@ def _weigh(scores: Array, state: Array, weights: Array) -> None:
 
 @helper
 def _address(array: Array) -> int:
-    return np.intp(array.ctypes.data)
+    return int(np.intp(array.ctypes.data))
 
 
 @helper

@@ -225,7 +225,7 @@ class CpuOps:
         )
 
     def _operands(self, rows: int, lines: int, dtype: type) -> tuple[np.ndarray, np.ndarray]:
-        """Room for a product's rows, and a margin that keeps them out of each other's cache sets."""
+        """Room for a product's rows, and a margin that spreads them over the cache's sets."""
         both = self._space.array(f"operands of {dtype.__name__}", rows, lines + LANES, dtype=dtype)
         return both[:, :lines], both[:, lines:]
 

@@ -83,7 +83,7 @@ def _opaque(b: ir.IRBuilder, address: ir.Value) -> ir.Value:
 
 
 def _pinned_fma(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
-    """In place and in order. Among additions, LLVM would move the sums from register to register."""
+    """In place and in order. Among additions, LLVM would move the sums between registers."""
     signature = ir.FunctionType(FLOATS, [FLOATS] * 3)
     return b.asm(signature, "vfmadd231ps $1, $2, $0", "=v,v,v,0", [x, y, z], True)
 

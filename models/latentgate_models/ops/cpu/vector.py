@@ -218,7 +218,7 @@ def store(_: Any, row: Any, at: Any, x: Any) -> Any:
     def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> None:
         value = _as_vector(context, b, values[2], x)
         value = _rounded(b, value) if row.dtype == PAIRS else value
-        _window(context, b, row, *values[:2], lambda to, mask: emit_store(b, to, value, mask))
+        _window(context, b, row, values[0], values[1], lambda to, m: emit_store(b, to, value, m))
 
     return types.void(row, types.intp, x), generate
 
