@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.gpu import Bench
 from latentgate_models.image.engine import load_image_engine
+from latentgate_models.image.files import FAST_PNG
 from tests.gpu.oracle import paint
 from tests.image import checkpoints
 from tests.image.drawing import encoded, job, pictures, pixels, run
@@ -115,7 +116,7 @@ def in_turn(
     pipeline = saved_pipeline(bench, name)
 
     def draw(number: int, i: int, seed: int) -> bytes:
-        return encoded(paint(pipeline, prompt(number, i), side, seed, steps[i]), compress_level=3)
+        return encoded(paint(pipeline, prompt(number, i), side, seed, steps[i]), **FAST_PNG)
 
     expected = [draw(-1, 0, seed) for seed in (0, 1)]
     seconds = bench.seconds(lambda number: [draw(number, i, i) for i in range(len(steps))], rounds)

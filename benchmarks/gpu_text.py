@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from benchmarks.gpu import Bench
 from latentgate_models.contract.text import Sampling
@@ -32,6 +33,7 @@ SHAPES = {
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
 WARM = Sampling(temperature=1.0)
+TRIED: list[dict[str, Any]] = [{}, {"use_cuda_graph": False}]  # of transformers' settings
 
 
 class Load(NamedTuple):
@@ -105,15 +107,27 @@ def engine(bench: Bench, name: str) -> None:
     bench.note(f"{name} batch, TFLOP/s", rate * flops / 1e12)  # of the weights' products alone
 
 
+def builtin_flash(module: Any, *qkv: Any, scaling: float, **batch: Any) -> tuple[Any, None]:
+    """The FlashAttention 2 inside torch. transformers' own choices would need a download."""
+    q, k, v = (x[0].transpose(0, 1) for x in qkv[:3])
+    lengths = (batch[f"{what}_{of}"] for what in ("cu_seq_lens", "max_length") for of in "qk")
+    flash = torch.ops.aten._flash_attention_forward
+    return flash(q, k, v, *lengths, 0.0, True, False, scale=scaling)[0][None], None
+
+
 def baseline(bench: Bench, name: str) -> None:
     """transformers' continuous batching, at the best of a few settings. Its set-up is not timed."""
     model, load, best = build(bench, name), load_of(bench), 0.0
+    if not (bench.tiny or is_flash_attn_3_available() or is_flash_attn_2_available()):
+        transformers.AttentionInterface.register("builtin_flash", builtin_flash)
+        model.config._attn_implementation = "builtin_flash"
     sampling = transformers.GenerationConfig(
         max_new_tokens=load.written, do_sample=True, top_k=0, eos_token_id=-1
     )
-    tried: list[dict[str, Any]] = [{}, {"use_cuda_graph": True}, {"max_batch_tokens": 4096}]
-    for settings in [{"num_blocks": 64, "max_batch_tokens": 64}] if bench.tiny else tried:
-        config = transformers.ContinuousBatchingConfig(**settings)
+    for settings in [{"num_blocks": 64, "max_batch_tokens": 64}] if bench.tiny else TRIED:
+        config = transformers.ContinuousBatchingConfig(
+            max_requests_per_batch=load.requests, **settings
+        )
         with model.continuous_batching_context_manager(
             generation_config=sampling, continuous_batching_config=config
         ) as manager:

@@ -13,17 +13,15 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from latentgate_models.ops import Attention, Draw, Experts, Span
-from latentgate_models.ops.cuda.backend import CudaOps
 
 H100 = GPUTarget("cuda", 90, 32)
-ops = CudaOps("cpu")
 
 
 def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype)
 
 
-def attention(heads, kv_heads, head_dim, how, *batches):
+def attention(ops, heads, kv_heads, head_dim, how, *batches):
     pages = ops.pages(1, 1, kv_heads, head_dim)[0]
     for lengths in batches:
         batch = ops.batch([Span([0] * length, 0, [0], 1) for length in lengths])
@@ -35,13 +33,22 @@ def attention(heads, kv_heads, head_dim, how, *batches):
 
 
 def launch_all():
+    # Importing them asks the driver for the card.
+    from latentgate_models.ops.cuda.backend import CudaOps
+    from latentgate_models.ops.cuda.group_norm import GroupNorm
+
+    ops = CudaOps("cpu")
     alone, mixed = [1], [1] * 200 + [40]
-    attention(32, 8, 128, Attention(0.088), alone, mixed)  # Llama 3.1 8B
-    attention(32, 8, 64, Attention(0.125), alone, mixed)  # Llama 3.2 1B
-    attention(64, 8, 64, Attention(0.125, 128, sinks=empty(64)), alone)  # gpt-oss
-    attention(8, 4, 256, Attention(0.0625, 4096, 50.0), [40])  # Gemma 2
+    attention(ops, 32, 8, 128, Attention(0.088), alone, mixed)  # Llama 3.1 8B
+    attention(ops, 32, 8, 64, Attention(0.125), alone, mixed)  # Llama 3.2 1B
+    attention(ops, 64, 8, 64, Attention(0.125, 128, sinks=empty(64)), alone)  # gpt-oss
+    attention(ops, 8, 4, 256, Attention(0.0625, 4096, 50.0), [40])  # Gemma 2
     ops.embed([0], (empty(8, 4096), None))
     ops.norm(empty(1, 4096), empty(4096, dtype=torch.float32), 1e-5, empty(1, 4096))
+    for width, depth, add in (6144, 4096, False), (4096, 14336, True):
+        ops.linear(empty(1, depth), (empty(width, depth), empty(width)), empty(1, width), add)
+    for channels in 128, 512:
+        GroupNorm(32, channels, dtype=torch.bfloat16)(empty(1, channels, 64, 64))
     ops.swiglu(empty(1, 2 * 14336), empty(1, 14336))
     weights = empty(32, 1024), empty(32, 1024, 1024), empty(32, 1024, 512)  # Granite 3.1 1B
     for rows in 1, 100:

@@ -45,8 +45,9 @@ def seeded():
 
 
 @pytest.mark.parametrize(("add", "biased"), list(product([False, True], repeat=2)))
-def test_linear(ops, add, biased):
-    check_linear(ops, torch.bfloat16, 7, 100, 70, add, biased)
+@pytest.mark.parametrize("rows", [1, 7])
+def test_linear(ops, rows, add, biased):
+    check_linear(ops, torch.bfloat16, rows, 100, 70, add, biased)
 
 
 def test_embedding(ops):

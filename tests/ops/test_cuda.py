@@ -16,6 +16,7 @@ from latentgate_models.ops import Draw, Span, cuda
 from latentgate_models.ops.cuda import graphs, planning
 from latentgate_models.ops.reference import ReferenceOps
 from tests.ops import backends
+from tests.ops.cases import assert_close, put, randn
 
 CPU = torch.device("cpu")
 H100_SHARED_BYTES = 227 << 10
@@ -118,3 +119,15 @@ def test_queued_tokens_reach_the_next_embedding(ops):
     tokens = ops.sample_later(logits, [Draw(row, 0, 0) for row in range(3)])
     embedded = ops.embed([~1, 1, ~0, ~2], ops.pack(torch.tensor([[5.0], [6], [7]])))
     assert (tokens(), embedded.flatten().tolist()) == ([2, 1, -1], [6, 6, 7, 5])
+
+
+@pytest.mark.parametrize(("groups", "channels", "side"), [(32, 128, 19), (3, 30, 40), (4, 4, 1)])
+def test_group_norm(ops, monkeypatch, groups, channels, side):
+    from latentgate_models.ops.cuda import group_norm
+
+    monkeypatch.setattr(group_norm, "PARTS", 4)
+    ours = group_norm.GroupNorm(groups, channels).requires_grad_(False)
+    weight, bias = (part.copy_(randn(channels, ops=ops)) for part in ours.parameters())
+    x = randn(2, channels, side, 7, ops=ops).add(1).to(ops.dtype).float()
+    expected = torch.nn.functional.group_norm(x, groups, weight, bias)
+    assert_close(ours.to(ops.device, ops.dtype)(put(ops, x)).flatten(1), expected.flatten(1))

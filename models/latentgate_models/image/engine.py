@@ -188,6 +188,7 @@ def load_image_engine(
         return ImageEngine(family, guide, tuple(loras), step_cache)
     from latentgate_models.image import gpu
 
+    gpu.quicken_vae(family)
     pixels = min(gpu.fitting_pixels(family, share), MAX_ROW_PIXELS)
     if not loras:  # their hooks choose in Python whether to act
         gpu.accelerate(family)

@@ -1,6 +1,7 @@
 """Between pictures and tensors."""
 
 import io
+import zlib
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from latentgate_models.contract.image import Format
 from latentgate_models.image.sizes import Size, spell
 
 SETTINGS_KEY = "latentgate"
+FAST_PNG = {"compress_type": zlib.Z_RLE}  # a photograph is about as small, in a fifth of the time
 
 
 def to_pixels(image: Image.Image, size: Size) -> Tensor:
@@ -45,7 +47,7 @@ def write(pixels: Tensor, kind: Format, quality: int, settings: str | None = Non
         notes = PngImagePlugin.PngInfo()
         if settings is not None:
             notes.add_itxt(SETTINGS_KEY, settings)
-        image.save(file, kind, pnginfo=notes, compress_level=3)  # higher is much slower, for little
+        image.save(file, kind, pnginfo=notes, **FAST_PNG)
     else:
         image.save(file, kind, quality=quality)
     return file.getvalue()

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latentgate_models.image.codec import Vae
 from latentgate_models.image.families.base import Condition, Family
 from latentgate_models.image.families.flux import Flux1, Flux2Klein
 from latentgate_models.image.families.sd3 import Sd3
 from latentgate_models.image.sizes import Size
 from latentgate_models.ops.cuda.graphs import SIGHTINGS, Graphs, bucket
+from latentgate_models.ops.cuda.group_norm import GroupNorm
 from latentgate_models.ops.cuda.memory import spare_bytes
 
 COMPILED_PARAMETERS = 1 << 28  # a smaller network waits for launches, which graphs alone remove
@@ -42,6 +44,13 @@ class Replayed:
             shape, lambda: out.copy_(self._predict(held[0], held[1], tuple(held[3:]), held[2]))
         )
         return out[:passes].clone()
+
+
+def quicken_vae(family: Family) -> None:
+    if isinstance(family.codec, Vae):
+        for module in family.codec.vae.modules():
+            if type(module) is torch.nn.GroupNorm:
+                module.__class__ = GroupNorm
 
 
 @torch.inference_mode()

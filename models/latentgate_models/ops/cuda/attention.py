@@ -14,6 +14,7 @@ from torch import Tensor
 
 from latentgate_models.ops import Attention
 from latentgate_models.ops.cuda.planning import BLOCK, PAGE, Plan
+from latentgate_models.ops.cuda.relay import EARLY, take_turn
 
 PROGRAMS = 512  # that keep a large GPU's memory busy
 PARTS = 16  # at most, of one token's keys
@@ -28,7 +29,8 @@ def attention(
     (rows, heads, head_dim), kv_heads = q.shape, k.shape[1]
     group, columns = heads // kv_heads, max(triton.next_power_of_2(head_dim), SMALLEST)
     sizes = {"KV_HEADS": kv_heads, "DIM": head_dim, "COLUMNS": columns, "PAGE": PAGE}
-    _remember[rows, kv_heads](k, v, pages, plan.slots, *k.stride()[:2], *v.stride()[:2], **sizes)
+    stored = k, v, pages, plan.slots, *k.stride()[:2], *v.stride()[:2]
+    _remember[rows, kv_heads](*stored, **sizes, num_warps=1, launch_pdl=EARLY)
 
     def launch(tiles: Tensor, tokens: int, together: int, parts: int) -> None:
         count = len(tiles) // 4
@@ -45,10 +47,11 @@ def attention(
             ROWS=max(triton.next_power_of_2(tokens * together), SMALLEST),
             **sizes,
             num_stages=min(max(PREFETCH // (2 * PAGE * columns * q.element_size()), 1), 3),
+            launch_pdl=EARLY,
         )
         if partial is not None:
-            strides = out.stride()[:2]
-            _merge[count, heads](partial, out, tiles, parts, *strides, head_dim, columns, PARTS)
+            merged = partial, out, tiles, parts, *out.stride()[:2]
+            _merge[count, heads](*merged, head_dim, columns, PARTS, launch_pdl=EARLY)
 
     if singles := len(plan.singles) // 4:
         launch(plan.singles, 1, group, min(max(PROGRAMS // (singles * kv_heads), 1), PARTS))
@@ -73,6 +76,7 @@ def _remember(
 ) -> None:
     row, head, columns = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, COLUMNS)
     slot, inside = tl.load(slots + row).to(tl.int64), columns < DIM
+    take_turn()
     if slot < 0:
         return
     key = tl.load(k + row * k_row + head * k_head + columns, inside)
@@ -110,6 +114,7 @@ def _attend(
     tile, part, parts = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     first_row, count = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1)
     start, table = tl.load(tiles + 4 * tile + 2), tables + tl.load(tiles + 4 * tile + 3)
+    take_turn()
     if count == 0:
         return
     tokens = tl.arange(0, ROWS) // TOGETHER
@@ -176,7 +181,9 @@ def _merge(
     PARTS: tl.constexpr,
 ) -> None:
     tile, head = tl.program_id(0), tl.program_id(1)
-    if tl.load(tiles + 4 * tile + 1) == 0:
+    row, count = tl.load(tiles + 4 * tile).to(tl.int64), tl.load(tiles + 4 * tile + 1)
+    take_turn()
+    if count == 0:
         return
     each, columns = tl.arange(0, PARTS), tl.arange(0, COLUMNS)
     results = partial + ((tile * tl.num_programs(1) + head) * parts + each) * (2 * COLUMNS)
@@ -185,5 +192,4 @@ def _merge(
     values = tl.load(results[:, None] + columns[None, :], inside, 0.0)
     weights = tl.exp(logs - tl.max(logs, 0))
     mixed = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
-    row = tl.load(tiles + 4 * tile).to(tl.int64)
     tl.store(out + row * out_row + head * out_head + columns, mixed, columns < DIM)

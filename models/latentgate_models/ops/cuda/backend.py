@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from latentgate_models.ops import Attention, Batch, Draw, Experts, Score, Span
-from latentgate_models.ops.cuda import attention, planning, rowwise, sampling
+from latentgate_models.ops.cuda import attention, planning, product, rowwise, sampling
 from latentgate_models.ops.cuda.experts import mix
 from latentgate_models.ops.cuda.graphs import SIGHTINGS, Graphs
 from latentgate_models.ops.cuda.memory import spare_bytes
@@ -66,7 +66,9 @@ class CudaOps(ReferenceOps):
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor, add: bool = False) -> None:
         matrix, bias = weight
-        if add:  # cuBLAS adds as it writes
+        if len(x) <= product.FEW_ROWS:
+            product.few_rows(x, matrix, bias, out, add)
+        elif add:  # cuBLAS adds as it writes
             (out if bias is None else out.add_(bias)).addmm_(x, matrix.T)
         elif bias is None:
             torch.mm(x, matrix.T, out=out)

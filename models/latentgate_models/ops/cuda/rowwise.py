@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentgate_models.ops.cuda.relay import EARLY, take_turn
+
 STRIP = 1024  # columns for one program, where a row needs no sum
 
 
@@ -35,7 +37,8 @@ def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         x, out = x.unsqueeze(1), out.unsqueeze(1)
     rows, heads, width = x.shape
     sizes = heads, width, triton.next_power_of_2(heads), triton.next_power_of_2(width)
-    _norm[(rows,)](x, weight, out, eps, *x.stride()[:2], *out.stride()[:2], *sizes, num_warps=8)
+    strides = *x.stride()[:2], *out.stride()[:2]
+    _norm[(rows,)](x, weight, out, eps, *strides, *sizes, num_warps=8, launch_pdl=EARLY)
 
 
 @triton.jit
@@ -56,8 +59,9 @@ def _norm(
     row = tl.program_id(0).to(tl.int64)
     heads, columns = tl.arange(0, ALL_HEADS)[:, None], tl.arange(0, ALL_COLUMNS)[None, :]
     inside = (heads < HEADS) & (columns < WIDTH)
-    values = tl.load(x + row * x_row + heads * x_head + columns, inside, 0.0).to(tl.float32)
     gain = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+    take_turn()
+    values = tl.load(x + row * x_row + heads * x_head + columns, inside, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
     tl.store(out + row * out_row + heads * out_head + columns, values * scale * gain, inside)
 
@@ -65,7 +69,7 @@ def _norm(
 def swiglu(gate_up: Tensor, out: Tensor) -> None:
     rows, width = out.shape
     grid = rows, triton.cdiv(width, STRIP)
-    _swiglu[grid](gate_up, out, gate_up.stride(0), out.stride(0), width, STRIP)
+    _swiglu[grid](gate_up, out, gate_up.stride(0), out.stride(0), width, STRIP, launch_pdl=EARLY)
 
 
 @triton.jit
@@ -79,6 +83,7 @@ def _swiglu(
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * STRIP + tl.arange(0, STRIP)
     source, inside = gate_up + row * in_row + columns, columns < WIDTH
+    take_turn()
     gate = tl.load(source, inside, 0.0).to(tl.float32)
     up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
     tl.store(out + row * out_row + columns, gate * tl.sigmoid(gate) * up, inside)
@@ -87,7 +92,7 @@ def _swiglu(
 def rotary(x: Tensor, turns: Tensor, positions: Tensor) -> None:
     rows, heads, half = *x.shape[:2], x.shape[2] // 2
     sizes = heads, half, triton.next_power_of_2(heads), triton.next_power_of_2(half)
-    _rotary[(rows,)](x, turns, positions, *x.stride()[:2], *sizes)
+    _rotary[(rows,)](x, turns, positions, *x.stride()[:2], *sizes, launch_pdl=EARLY)
 
 
 @triton.jit
@@ -107,6 +112,7 @@ def _rotary(
     turn = turns + tl.load(positions + row).to(tl.int64) * (2 * HALF) + columns
     cos, sin = tl.load(turn, columns < HALF, 0.0), tl.load(turn + HALF, columns < HALF, 0.0)
     place, inside = x + row * x_row + heads * x_head + columns, (heads < HEADS) & (columns < HALF)
+    take_turn()
     first = tl.load(place, inside, 0.0).to(tl.float32)
     second = tl.load(place + HALF, inside, 0.0).to(tl.float32)
     tl.store(place, first * cos - second * sin, inside)

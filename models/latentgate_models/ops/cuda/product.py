@@ -1,0 +1,52 @@
+"""The product of a few rows, which is all a matter of reading the weights. cuBLAS has the rest."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentgate_models.ops.cuda.relay import EARLY, take_turn
+
+FEW_ROWS = 1
+TILE = 8192  # weights that a program holds in its registers
+PER_WARP = 2048
+
+
+def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, add: bool) -> None:
+    width, depth = weight.shape
+    deep = triton.next_power_of_2(depth)
+    wide = max(TILE // deep, 1)
+    _few_rows[(triton.cdiv(width, wide),)](
+        *(x, weight, bias, out, x.stride(0), out.stride(0), add, len(x), width, depth, wide, deep),
+        num_warps=min(wide * deep // PER_WARP, 32),
+        launch_pdl=EARLY,
+    )
+
+
+@triton.jit
+def _few_rows(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    x_row: tl.tensor,
+    out_row: tl.tensor,
+    ADD: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDE: tl.constexpr,
+    DEEP: tl.constexpr,
+) -> None:
+    columns = tl.program_id(0).to(tl.int64) * WIDE + tl.arange(0, WIDE)
+    steps, inside = tl.arange(0, DEEP)[None, :], columns < WIDTH
+    places, held = weight + columns[:, None] * DEPTH + steps, inside[:, None] & (steps < DEPTH)
+    weights = tl.load(places, held, 0.0, eviction_policy="evict_first")
+    take_turn()
+    for row in tl.static_range(ROWS):
+        values, start = tl.load(x + row * x_row + steps, steps < DEPTH, 0.0), 0.0
+        if bias is not None:
+            start += tl.load(bias + columns, inside).to(tl.float32)
+        if ADD:
+            start += tl.load(out + row * out_row + columns, inside).to(tl.float32)
+        sums = tl.sum(weights.to(tl.float32) * values.to(tl.float32), 1)
+        tl.store(out + row * out_row + columns, start + sums, inside)
