@@ -12,7 +12,6 @@ from latentgate_models.image.families.flux import Flux1, Flux2Klein
 from latentgate_models.image.families.sd3 import Sd3
 from latentgate_models.image.sizes import Size
 from latentgate_models.ops.cuda.graphs import SIGHTINGS, Graphs, bucket
-from latentgate_models.ops.cuda.group_norm import GroupNorm
 from latentgate_models.ops.cuda.memory import spare_bytes
 
 COMPILED_PARAMETERS = 1 << 28  # a smaller network waits for launches, which graphs alone remove
@@ -47,6 +46,8 @@ class Replayed:
 
 
 def quicken_vae(family: Family) -> None:
+    from latentgate_models.ops.cuda.group_norm import GroupNorm  # which needs Triton
+
     if isinstance(family.codec, Vae):
         for module in family.codec.vae.modules():
             if type(module) is torch.nn.GroupNorm:
