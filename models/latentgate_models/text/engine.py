@@ -101,8 +101,10 @@ class TextEngine:
         for chunk, choice in zip(step.chunks, choices, strict=True):
             sequence, end = chunk.sequence, end + chunk.outputs
             if sequence.scoring is not None and sequence in self._choices:
-                with self._roster.failing_alone(choice):
+                try:
                     self._score_prompt(choice, chunk, logits, end - chunk.outputs)
+                except RequestError as error:
+                    self._roster.fail(choice, error)
             if sequence.computed == len(sequence.tokens) and not choice.finish:
                 turns.append(Turn(choice, end - 1 - len(sequence.draft)))
         return turns, logits
@@ -130,8 +132,10 @@ class TextEngine:
     def _draws(self, turns: list[Turn]) -> dict[Turn, Draw]:
         draws = {}
         for turn in turns:
-            with self._roster.failing_alone(turn.choice):
+            try:
                 draws[turn] = turn.choice.draw(turn.row)
+            except RequestError as error:
+                self._roster.fail(turn.choice, error)
         return draws
 
     def _scores(self, picked: dict[Turn, int], logits: Tensor) -> dict[Turn, Score]:

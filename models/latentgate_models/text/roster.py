@@ -1,7 +1,6 @@
 """The jobs inside a text engine, and the events that they have yet to hand over."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from latentgate_models.contract import Event, RequestError
 from latentgate_models.ops import Score
@@ -41,24 +40,22 @@ class Roster:
     def accept(self, choice: Choice, token: int | None, score: Score | None = None) -> bool:
         """Give a choice its next token, as `Ops.sample` returned it. True if it goes on."""
         if choice in self._live:
-            with self.failing_alone(choice):
+            try:
                 if token == -1:
                     raise RequestError(NO_TOKEN, status=422)
                 self.emit(choice, choice.accept(token, score))
                 if choice.finish:
                     self._retire(choice)
                     self._end_if_finished(self._jobs[choice.job_id])
+            except RequestError as error:
+                self.fail(choice, error)
         return choice in self._live
 
-    @contextmanager
-    def failing_alone(self, choice: Choice) -> Iterator[None]:
-        """A `RequestError` inside ends the choice's job, and no other."""
-        try:
-            yield
-        except RequestError as error:
-            if choice.job_id in self._jobs:
-                self._forget(choice.job_id)
-                self.emit(choice, error.failure)
+    def fail(self, choice: Choice, error: RequestError) -> None:
+        """End the choice's job, and no other."""
+        if choice.job_id in self._jobs:
+            self._forget(choice.job_id)
+            self.emit(choice, error.failure)
 
     def drain(self) -> list[tuple[str, Event]]:
         events, self._events = self._events, []
