@@ -1,4 +1,7 @@
-"""The image parts of `benchmarks.gpu`. Both sides start from new prompts and end with PNG files."""
+"""The image parts of `benchmarks.gpu`. Both sides start from new prompts.
+
+latentgate ends with PNG files. diffusers ends earlier, with pixels in memory.
+"""
 
 import gc
 from typing import Any
@@ -11,10 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.gpu import Bench
 from latentgate_models.image.engine import load_image_engine
-from latentgate_models.image.files import FAST_PNG
 from tests.gpu.oracle import paint
 from tests.image import checkpoints
-from tests.image.drawing import encoded, job, pictures, pixels, run
+from tests.image.drawing import job, pictures, pixels, run
 
 # name -> (pixels a side, each request's steps)
 LOADS = {"sd3.5": (512, [20, 24, 28, 32] * 4), "flux": (1024, [4])}
@@ -102,7 +104,7 @@ def compare(bench: Bench, name: str) -> None:
         return [pictures(log)[0].data for log in run(engine, *jobs)]
 
     ours = pixels(draw(-1, 8)[0])
-    error, unrelated = (np.abs(ours - pixels(each)).mean() for each in expected)
+    error, unrelated = (np.abs(ours - each).mean() for each in expected)
     assert error < 0.25 * unrelated, f"{error} from diffusers' image, {unrelated} from another"
     seconds = bench.seconds(draw, rounds)
     bench.note(f"{name}, images/s", len(steps) / seconds)
@@ -111,12 +113,12 @@ def compare(bench: Bench, name: str) -> None:
 
 def in_turn(
     bench: Bench, name: str, side: int, steps: list[int], rounds: int
-) -> tuple[list[bytes], int]:
+) -> tuple[list[np.ndarray], int]:
     """Times diffusers. Returns its first image, one of another seed, and a step's operations."""
     pipeline = saved_pipeline(bench, name)
 
-    def draw(number: int, i: int, seed: int) -> bytes:
-        return encoded(paint(pipeline, prompt(number, i), side, seed, steps[i]), **FAST_PNG)
+    def draw(number: int, i: int, seed: int) -> np.ndarray:
+        return np.asarray(paint(pipeline, prompt(number, i), side, seed, steps[i]))
 
     expected = [draw(-1, 0, seed) for seed in (0, 1)]
     seconds = bench.seconds(lambda number: [draw(number, i, i) for i in range(len(steps))], rounds)

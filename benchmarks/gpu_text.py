@@ -84,7 +84,7 @@ def engine(bench: Bench, name: str) -> None:
         from latentgate_models.ops.cuda.backend import CudaOps as Ops
     ops = Ops()
     usual = Limits.usual(ops)
-    limits = Limits(None, 2 * load.given + 64, usual.max_sequences, usual.step_tokens)
+    limits = Limits(None, 16 * load.given + 64, usual.max_sequences, usual.step_tokens)
     ours = load_text_engine(bench.folder, ops, limits, speculate=False)
     check(ours, model, load)
     gc.freeze()  # as a worker does
@@ -101,6 +101,8 @@ def engine(bench: Bench, name: str) -> None:
     rate = load.written / seconds(Load(1, 8, load.written))
     bench.note(f"{name} one stream, tokens/s", rate)
     bench.note(f"{name} one stream, TB/s", rate * (body * head.itemsize + head.nbytes) / 1e12)
+    long = Load(1, 16 * load.given, 1)
+    bench.note(f"{name} first token after {long.given}, s", seconds(long))
     rate = load.requests / seconds(load)
     flops = 2 * body * (load.given + load.written - 1) + 2 * head.numel() * load.written
     bench.note(f"{name} batch, tokens/s", rate * load.written)
@@ -109,6 +111,8 @@ def engine(bench: Bench, name: str) -> None:
 
 def builtin_flash(module: Any, *qkv: Any, scaling: float, **batch: Any) -> tuple[Any, None]:
     """The FlashAttention 2 inside torch. transformers' own choices would need a download."""
+    if "cu_seq_lens_q" not in batch:  # a dry run, which only notes the cache's shapes
+        return qkv[0].transpose(1, 2), None
     q, k, v = (x[0].transpose(0, 1) for x in qkv[:3])
     lengths = (batch[f"{what}_{of}"] for what in ("cu_seq_lens", "max_length") for of in "qk")
     flash = torch.ops.aten._flash_attention_forward

@@ -5,7 +5,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-WORKER_ONLY = """accelerate diffusers jinja2 llguidance numba protobuf psutil safetensors
+WORKER_ONLY = """accelerate diffusers isal jinja2 llguidance numba protobuf psutil safetensors
 sentencepiece tokenizers torch transformers""".split()
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def seeded():
 
 
 @pytest.mark.parametrize(("add", "biased"), list(product([False, True], repeat=2)))
-@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("rows", [1, 2, 7])
 def test_linear(ops, rows, add, biased):
     check_linear(ops, torch.bfloat16, rows, 100, 70, add, biased)
 

@@ -19,7 +19,6 @@ from tests.ops import backends
 from tests.ops.cases import assert_close, put, randn
 
 CPU = torch.device("cpu")
-H100_SHARED_BYTES = 227 << 10
 planner = planning.Planner(CPU)
 
 
@@ -28,17 +27,18 @@ def ops(request):
     return backends.make(request.param)
 
 
-def test_every_kernel_compiles_for_an_h100():
+@pytest.mark.parametrize(("arch", "shared"), [("90", 227 << 10), ("86", 99 << 10)])
+def test_every_kernel_compiles_for_an_h100_and_an_a10(arch, shared):
     pytest.importorskip("triton")
     env = os.environ | {"TRITON_INTERPRET": "0"}
-    command, root = [sys.executable, "-m", "tests.ops.sm90"], Path(__file__).parents[2]
+    command, root = [sys.executable, "-m", "tests.ops.compiled", arch], Path(__file__).parents[2]
     result = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = list(map(json.loads, result.stdout.splitlines()))
     source = "".join(file.read_text() for file in Path(cuda.__file__).parent.glob("*.py"))
     jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
     assert {kernel["name"] for kernel in kernels} == {n for n in jitted if f" {n}[" in source}
-    assert all(kernel["sm_90"] and kernel["shared"] <= H100_SHARED_BYTES for kernel in kernels)
+    assert all(kernel["built"] and kernel["shared"] <= shared for kernel in kernels)
     assert all(k["tensor_cores"] for k in kernels if k["name"] in ("_attend", "_product"))
 
 

@@ -52,10 +52,8 @@ def test_what_roberta_refuses(roberta):
     assert full.usage.completion_tokens == 9
 
 
-@pytest.fixture(scope="module")
-def bert(tmp_path_factory):
-    """A WordPiece model, and its engine."""
-    folder = tmp_path_factory.mktemp("bert")
+def save_bert(folder):
+    """A WordPiece model."""
     words = [
         "[PAD]",
         "[UNK]",
@@ -75,7 +73,13 @@ def bert(tmp_path_factory):
     )
     model = shake(AutoModelForMaskedLM.from_config(config))
     model.save_pretrained(folder)
-    return model, tokenizer, load_text_engine(folder, CpuOps(), LIMITS)
+    return model, tokenizer
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    return *save_bert(folder), load_text_engine(folder, CpuOps(), LIMITS)
 
 
 def unmask(model, before, count, after, steps):
@@ -135,8 +139,7 @@ def by_inverse_cdf(probabilities, num_samples):
     return torch.searchsorted(running, torch.rand(len(running), 1) * running[:, -1:], right=True)
 
 
-@pytest.mark.parametrize("settings", [{}, {"confidence_threshold": 4.8, "stability_threshold": 0}])
-def test_diffusion_gemma_follows_transformers_algorithm(tmp_path, monkeypatch, settings):
+def save_gemma(folder, **settings):
     layers = {"sliding_window": 21, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
     experts = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
     tower = {
@@ -152,9 +155,14 @@ def test_diffusion_gemma_follows_transformers_algorithm(tmp_path, monkeypatch, s
     torch.manual_seed(0)
     model = shake(transformers.DiffusionGemmaForBlockDiffusion(config))
     model.generation_config.update(**settings, eos_token_id=None)
-    model.save_pretrained(tmp_path)
-    save_byte_tokenizer(tmp_path)
+    model.save_pretrained(folder)
+    save_byte_tokenizer(folder)
+    return model
 
+
+@pytest.mark.parametrize("settings", [{}, {"confidence_threshold": 4.8, "stability_threshold": 0}])
+def test_diffusion_gemma_follows_transformers_algorithm(tmp_path, monkeypatch, settings):
+    model = save_gemma(tmp_path, **settings)
     engine = load_text_engine(tmp_path, CpuOps(), LIMITS)
     # Few steps, since a random network multiplies rounding errors at each.
     asked = [(random_tokens(5), 4), (random_tokens(40), 3)]

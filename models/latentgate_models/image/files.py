@@ -1,10 +1,11 @@
 """Between pictures and tensors."""
 
 import io
-import zlib
+import struct
 
 import numpy as np
 import torch
+from isal import isal_zlib
 from PIL import Image, ImageOps, PngImagePlugin
 from torch import Tensor
 
@@ -13,7 +14,6 @@ from latentgate_models.contract.image import Format
 from latentgate_models.image.sizes import Size, spell
 
 SETTINGS_KEY = "latentgate"
-FAST_PNG = {"compress_type": zlib.Z_RLE}  # a photograph is about as small, in a fifth of the time
 
 
 def to_pixels(image: Image.Image, size: Size) -> Tensor:
@@ -41,13 +41,26 @@ def to_repaint(mask: Image.Image, image: Image.Image, size: Size) -> Tensor:
 
 def write(pixels: Tensor, kind: Format, quality: int, settings: str | None = None) -> bytes:
     """A file of `pixels`, [3, height, width] in [-1, 1]. Only a PNG carries `settings`."""
-    levels = (pixels * 127.5 + 127.5).round().clamp(0, 255).to("cpu", torch.uint8)
-    image, file = Image.fromarray(levels.permute(1, 2, 0).numpy()), io.BytesIO()
+    levels = (pixels * 127.5 + 127.5).round().clamp(0, 255).to(torch.uint8)
+    array, file = levels.permute(1, 2, 0).contiguous().cpu().numpy(), io.BytesIO()
     if kind == "png":
-        notes = PngImagePlugin.PngInfo()
-        if settings is not None:
-            notes.add_itxt(SETTINGS_KEY, settings)
-        image.save(file, kind, pnginfo=notes, **FAST_PNG)
+        _write_png(array, file, settings)
     else:
-        image.save(file, kind, quality=quality)
+        Image.fromarray(array).save(file, kind, quality=quality)
     return file.getvalue()
+
+
+def _write_png(array: np.ndarray, file: io.BytesIO, settings: str | None) -> None:
+    """Pillow's is a tenth smaller, but takes a sixth as long as a GPU takes to draw the image."""
+    height, width, _ = array.shape
+    rises = np.diff(array.reshape(height, -1), axis=0, prepend=np.uint8(0))
+    rows = np.pad(rises, ((0, 0), (1, 0)), constant_values=2)  # filter 2: less the row above
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add(b"IHDR", struct.pack(">2I5B", width, height, 8, 2, 0, 0, 0))  # 8-bit RGB
+    if settings is not None:
+        chunks.add_itxt(SETTINGS_KEY, settings)
+    chunks.add(b"IDAT", isal_zlib.compress(rows, 1))
+    chunks.add(b"IEND", b"")
+    file.write(b"\x89PNG\r\n\x1a\n")
+    for name, data, _ in chunks.chunks:
+        PngImagePlugin.putchunk(file, name, data)

@@ -1,8 +1,8 @@
 """Causal attention over pages, with a running softmax, for prompts and decoding in one batch.
 
 One kernel serves two kinds of tile. A single token brings all the heads that share a key head, so
-its keys are read once. A block of a prompt brings one head. When single tokens are too few to fill
-the GPU, several programs each take a part of the keys, and a second kernel merges their results.
+its keys are read once. A block of a prompt brings one or two. When single tokens are too few to
+fill the GPU, several programs each take a part of the keys, and a second kernel merges the results.
 
 A layer's cache is [pages, kv_heads, (k, v), PAGE, head_dim].
 """
@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from latentgate_models.ops import Attention
 from latentgate_models.ops.cuda.planning import BLOCK, PAGE, Plan
@@ -19,7 +20,10 @@ from latentgate_models.ops.cuda.relay import EARLY, take_turn
 PROGRAMS = 512  # that keep a large GPU's memory busy
 PARTS = 16  # at most, of one token's keys
 SMALLEST = 16  # side of a product on the tensor cores
-PREFETCH = 96 << 10  # bytes of shared memory for keys and values
+ROOMY = cuda_capability_geq(9) and not cuda_capability_geq(12)  # 227 KB of shared memory, not 99
+BITS = tl.constexpr(
+    1.4426950408889634
+)  # in a nat. Scores are in bits, since 2ˣ is one instruction.
 NOTHING = tl.constexpr(-1e30)  # the peak of no scores; -inf would give NaN when subtracted
 
 
@@ -30,7 +34,9 @@ def attention(
     group, columns = heads // kv_heads, max(triton.next_power_of_2(head_dim), SMALLEST)
     sizes = {"KV_HEADS": kv_heads, "DIM": head_dim, "COLUMNS": columns, "PAGE": PAGE}
     stored = k, v, pages, plan.slots, *k.stride()[:2], *v.stride()[:2]
-    _remember[rows, kv_heads](*stored, **sizes, num_warps=1, launch_pdl=EARLY)
+    _remember[(rows,)](*stored, triton.next_power_of_2(kv_heads), **sizes, launch_pdl=EARLY)
+    # Fetching two pages ahead takes five stages, since a page's number is fetched first.
+    stages = 5 if columns <= 128 else 1
 
     def launch(tiles: Tensor, tokens: int, together: int, parts: int) -> None:
         count = len(tiles) // 4
@@ -46,7 +52,8 @@ def attention(
             TOGETHER=together,
             ROWS=max(triton.next_power_of_2(tokens * together), SMALLEST),
             **sizes,
-            num_stages=min(max(PREFETCH // (2 * PAGE * columns * q.element_size()), 1), 3),
+            num_warps=8 if tokens * together > 64 else 4,
+            num_stages=stages,
             launch_pdl=EARLY,
         )
         if partial is not None:
@@ -56,7 +63,7 @@ def attention(
     if singles := len(plan.singles) // 4:
         launch(plan.singles, 1, group, min(max(PROGRAMS // (singles * kv_heads), 1), PARTS))
     if len(plan.blocks):
-        launch(plan.blocks, BLOCK, 1, 1)
+        launch(plan.blocks, BLOCK, 2 if ROOMY and group % 2 == 0 else 1, 1)
 
 
 @triton.jit
@@ -69,13 +76,15 @@ def _remember(
     k_head: tl.tensor,
     v_row: tl.tensor,
     v_head: tl.tensor,
+    ALL_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> None:
-    row, head, columns = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, COLUMNS)
-    slot, inside = tl.load(slots + row).to(tl.int64), columns < DIM
+    row = tl.program_id(0).to(tl.int64)
+    head, columns = tl.arange(0, ALL_HEADS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    slot, inside = tl.load(slots + row).to(tl.int64), (head < KV_HEADS) & (columns < DIM)
     take_turn()
     if slot < 0:
         return
@@ -134,7 +143,7 @@ def _attend(
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, COLUMNS], tl.float32)
     if sinks is not None:  # a score with no value, which the first part counts
-        peak = tl.where(part == 0, tl.load(sinks + heads).to(tl.float32), peak)
+        peak = tl.where(part == 0, tl.load(sinks + heads).to(tl.float32) * BITS, peak)
         total += tl.where(part == 0, 1.0, 0.0)
     own = pages + (tl.program_id(1) * TOGETHER // GROUP) * (2 * PAGE * DIM)
     within = tl.arange(0, PAGE)[:, None] * DIM + columns
@@ -143,16 +152,17 @@ def _attend(
         positions = number * PAGE + tl.arange(0, PAGE)
         stored = (positions < end)[:, None] & (columns < DIM)  # the rest may hold NaN
         keys, values = tl.load(place, stored, 0.0), tl.load(place + PAGE * DIM, stored, 0.0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * BITS)
         if CAP > 0:
-            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # tanh
-        age = (start + tokens)[:, None] - positions[None, :]
-        seen = age >= 0
-        if WINDOW > 0:
-            seen = seen & (age < WINDOW)
-        scores = tl.where(seen, scores, float("-inf"))
+            scores = CAP * BITS * (2 * tl.sigmoid(scores * (2 / (CAP * BITS))) - 1)  # tanh
+        if WINDOW > 0 or (number + 1) * PAGE > start:  # or else every row sees all of the page
+            age = (start + tokens)[:, None] - positions[None, :]
+            seen = age >= 0
+            if WINDOW > 0:
+                seen = seen & (age < WINDOW)
+            scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         total, peak = total * fade + tl.sum(weights, 1), higher
         mixed = tl.dot(
             weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee"
@@ -165,7 +175,7 @@ def _attend(
     else:
         result = partial + ((tile * KV_HEADS * GROUP + heads) * parts + part) * (2 * COLUMNS)
         tl.store(result[:, None] + columns, mixed, inside)
-        tl.store(result + COLUMNS, peak + tl.log(total), tokens < count)
+        tl.store(result + COLUMNS, peak + tl.log2(total), tokens < count)
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -190,6 +200,6 @@ def _merge(
     logs = tl.load(results + COLUMNS, each < parts, float("-inf"))
     inside = (each < parts)[:, None] & (columns < DIM)[None, :]
     values = tl.load(results[:, None] + columns[None, :], inside, 0.0)
-    weights = tl.exp(logs - tl.max(logs, 0))
+    weights = tl.exp2(logs - tl.max(logs, 0))
     mixed = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(out + row * out_row + head * out_head + columns, mixed, columns < DIM)

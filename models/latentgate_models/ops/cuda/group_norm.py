@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-PARTS = 512  # at most, of one image's pixels
-TILE = 8192  # values
+PARTS = 1024  # at most, of one image's pixels
+TILE = 4096  # values
 
 
 class GroupNorm(nn.GroupNorm):
@@ -17,16 +17,17 @@ class GroupNorm(nn.GroupNorm):
         if input.requires_grad or input.ndim != 4:
             return super().forward(input)
         x = input.contiguous(memory_format=torch.channels_last)
-        out, pixels, groups = torch.empty_like(x), x.shape[2] * x.shape[3], self.num_groups
-        size = self.num_channels // groups
-        padded = triton.next_power_of_2(groups), triton.next_power_of_2(size)
-        tall = max(TILE // (padded[0] * padded[1]), 1)
+        (images, channels), pixels = x.shape[:2], x.shape[2] * x.shape[3]
+        wide = triton.next_power_of_2(channels)
+        tall = max(TILE // wide, 1)
         each = triton.cdiv(pixels, PARTS * tall) * tall
-        grid, sizes = (triton.cdiv(pixels, each), len(x)), (groups, size, tall, *padded)
-        moments = x.new_empty((*grid, 2, groups), dtype=torch.float32)
-        _measure[grid](x, moments, pixels, each, *sizes, num_warps=8)
-        given = x, moments.sum(0), self.weight, self.bias, out, self.eps
-        _normalize[grid](*given, pixels, each, *sizes, num_warps=8)
+        grid, sizes = (triton.cdiv(pixels, each), images), (pixels, each, channels, tall, wide)
+        parts = x.new_empty((*grid, 2, channels), dtype=torch.float32)
+        _measure[grid](x, parts, *sizes)
+        # [images, (mean, mean square), groups]
+        moments = parts.sum(0).unflatten(2, (self.num_groups, -1)).mean(3)
+        out = torch.empty_like(x)
+        _normalize[grid](x, moments, self.weight, self.bias, out, self.eps, self.num_groups, *sizes)
         return out
 
 
@@ -34,42 +35,36 @@ class GroupNorm(nn.GroupNorm):
 def _tile(
     first: tl.tensor,
     pixels: tl.tensor,
-    GROUPS: tl.constexpr,
-    SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
     TALL: tl.constexpr,
-    ALL_GROUPS: tl.constexpr,
-    ALL_SIZE: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The places of [pixels, groups, channels of a group] in this image, and which exist."""
-    rows = (first + tl.arange(0, TALL))[:, None, None]
-    groups, members = tl.arange(0, ALL_GROUPS)[None, :, None], tl.arange(0, ALL_SIZE)[None, None, :]
-    places = ((tl.program_id(1).to(tl.int64) * pixels + rows) * GROUPS + groups) * SIZE + members
-    return places, (rows < pixels) & (groups < GROUPS) & (members < SIZE)
+    """The places of [pixels, channels] in this program's image, and which of them exist."""
+    rows, columns = (first + tl.arange(0, TALL))[:, None], tl.arange(0, WIDE)[None, :]
+    places = (tl.program_id(1).to(tl.int64) * pixels + rows) * CHANNELS + columns
+    return places, (rows < pixels) & (columns < CHANNELS)
 
 
 @triton.jit(do_not_specialize=["pixels", "each"])
 def _measure(
     x: tl.tensor,
-    moments: tl.tensor,
+    parts: tl.tensor,
     pixels: tl.tensor,
     each: tl.tensor,
-    GROUPS: tl.constexpr,
-    SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
     TALL: tl.constexpr,
-    ALL_GROUPS: tl.constexpr,
-    ALL_SIZE: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:
-    """What a part of an image adds to each group's mean and mean square."""
-    part, groups = tl.program_id(0), tl.arange(0, ALL_GROUPS)
-    sums = tl.zeros([TALL, ALL_GROUPS], tl.float32)
-    squares = tl.zeros([TALL, ALL_GROUPS], tl.float32)
+    """What `each` pixels add to every channel's mean and mean square."""
+    part, columns = tl.program_id(0), tl.arange(0, WIDE)
+    sums, squares = tl.zeros([TALL, WIDE], tl.float32), tl.zeros([TALL, WIDE], tl.float32)
     for first in range(part * each, (part + 1) * each, TALL):
-        places, inside = _tile(first, pixels, GROUPS, SIZE, TALL, ALL_GROUPS, ALL_SIZE)
+        places, inside = _tile(first, pixels, CHANNELS, TALL, WIDE)
         values = tl.load(x + places, inside, 0.0).to(tl.float32)
-        sums, squares = sums + tl.sum(values, 2), squares + tl.sum(values * values, 2)
-    own = moments + (part * tl.num_programs(1) + tl.program_id(1)) * (2 * GROUPS) + groups
-    tl.store(own, tl.sum(sums, 0) / (pixels * SIZE), groups < GROUPS)
-    tl.store(own + GROUPS, tl.sum(squares, 0) / (pixels * SIZE), groups < GROUPS)
+        sums, squares = sums + values, squares + values * values
+    own = parts + (part * tl.num_programs(1) + tl.program_id(1)) * (2 * CHANNELS) + columns
+    tl.store(own, tl.sum(sums, 0) / pixels, columns < CHANNELS)
+    tl.store(own + CHANNELS, tl.sum(squares, 0) / pixels, columns < CHANNELS)
 
 
 @triton.jit(do_not_specialize=["pixels", "each"])
@@ -80,20 +75,19 @@ def _normalize(
     bias: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
+    GROUPS: tl.constexpr,
     pixels: tl.tensor,
     each: tl.tensor,
-    GROUPS: tl.constexpr,
-    SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
     TALL: tl.constexpr,
-    ALL_GROUPS: tl.constexpr,
-    ALL_SIZE: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:
-    groups, members = tl.arange(0, ALL_GROUPS)[None, :, None], tl.arange(0, ALL_SIZE)[None, None, :]
-    own, real = moments + tl.program_id(1) * (2 * GROUPS) + groups, groups < GROUPS
+    part, columns = tl.program_id(0), tl.arange(0, WIDE)[None, :]
+    own = moments + tl.program_id(1) * (2 * GROUPS) + columns // (CHANNELS // GROUPS)
+    real = columns < CHANNELS
     mean, square = tl.load(own, real, 0.0), tl.load(own + GROUPS, real, 0.0)
-    channels, real = groups * SIZE + members, real & (members < SIZE)
-    gain = tl.load(weight + channels, real) * tl.rsqrt(tl.maximum(square - mean * mean, 0.0) + eps)
-    shift = tl.load(bias + channels, real) - mean * gain
-    for first in range(tl.program_id(0) * each, (tl.program_id(0) + 1) * each, TALL):
-        places, inside = _tile(first, pixels, GROUPS, SIZE, TALL, ALL_GROUPS, ALL_SIZE)
+    gain = tl.load(weight + columns, real) * tl.rsqrt(tl.maximum(square - mean * mean, 0.0) + eps)
+    shift = tl.load(bias + columns, real) - mean * gain
+    for first in range(part * each, (part + 1) * each, TALL):
+        places, inside = _tile(first, pixels, CHANNELS, TALL, WIDE)
         tl.store(out + places, tl.load(x + places, inside) * gain + shift, inside)

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from latentgate_models.ops.cuda.relay import EARLY, take_turn
 
-FEW_ROWS = 1
-TILE = 8192  # weights that a program holds in its registers
-PER_WARP = 2048
+FEW_ROWS = 2
+TILE = 16384  # weights that a program holds in its registers
+PER_WARP = 2048  # of them
 
 
 def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, add: bool) -> None:

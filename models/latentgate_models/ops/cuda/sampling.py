@@ -85,6 +85,7 @@ def _sample(
             floor = _floor(row, top, cold, floor, top_k, False, SIZE, STRIP)
         if top_p < 1:
             wanted = top_p * _total(row, top, cold, floor, SIZE, STRIP)
+            floor = tl.maximum(floor, tl.log((1 - top_p) / SIZE) - 1)  # all below add up to less
             floor = _floor(row, top, cold, floor, wanted, True, SIZE, STRIP)
         if min_p > 0:
             floor = tl.maximum(floor, tl.minimum(tl.log(min_p), 0.0))

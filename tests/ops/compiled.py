@@ -1,10 +1,11 @@
-"""Compiles every kernel for an H100, with no GPU: `python -m tests.ops.sm90` prints JSON lines.
+"""Compiles every kernel with no GPU: `python -m tests.ops.compiled 90` prints JSON lines for sm_90.
 
 The back end is called with the shapes of real models, and each launch is turned into a compilation,
 so the types, constants and alignments are those of a real launch.
 """
 
 import json
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -13,8 +14,6 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from latentgate_models.ops import Attention, Draw, Experts, Span
-
-H100 = GPUTarget("cuda", 90, 32)
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -58,8 +57,8 @@ def launch_all():
         ops.sample(empty(1, 128256, dtype=dtype), [Draw(0, 0.5, 1.0)])
 
 
-def main():
-    target = {"get_current_target": lambda: H100}
+def main(arch):
+    target = {"get_current_target": lambda: GPUTarget("cuda", int(arch), 32)}
     driver.set_active(SimpleNamespace(get_current_device=int, get_current_stream=int, **target))
     kernels, run = {}, JITFunction.run
 
@@ -72,7 +71,7 @@ def main():
     for kernel in kernels.values():
         facts = {
             "name": kernel.name,
-            "sm_90": ".target sm_90" in kernel.asm["ptx"] and len(kernel.asm["cubin"]) > 0,
+            "built": f".target sm_{arch}" in kernel.asm["ptx"] and len(kernel.asm["cubin"]) > 0,
             "shared": kernel.metadata.shared,
             "tensor_cores": "mma." in kernel.asm["ptx"],
         }
@@ -80,4 +79,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

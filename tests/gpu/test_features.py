@@ -1,0 +1,118 @@
+"""Every route and feature on a GPU, against the same engine on a CPU in float32."""
+
+import numpy as np
+import pytest
+import torch
+
+from latentgate_models.checkpoint import DEMO
+from latentgate_models.contract import Done
+from latentgate_models.contract.image import Preview
+from latentgate_models.contract.text import Sampling
+from latentgate_models.image.engine import load_image_engine
+from latentgate_models.image.samplers import SAMPLERS
+from latentgate_models.ops.reference import ReferenceOps
+from latentgate_models.text.load import load_text_engine
+from tests.image import checkpoints, drawing
+from tests.ops import backends
+from tests.text import test_diffusion as diffusion
+from tests.text.checkpoints import LIMITS, job, random_tokens, run, save_random, tokens_of
+from tests.text.test_decoder import save_adapter
+from tests.text.test_routes import PAGED, UNBATCHED
+
+pytestmark = backends.ON_GPU.marks
+
+
+def assert_draws_alike(engines, *prompt, **fields):
+    """Rounding moves a picture far less than another seed does."""
+    ours, exact = (drawing.draw(engine, *prompt, **fields) for engine in engines)
+    other = drawing.draw(engines[1], *prompt, **fields, seed=8)
+    assert np.abs(ours - exact).mean() < 0.25 * np.abs(other - exact).mean()
+
+
+def painters(folder, **options):
+    return [load_image_engine(folder, device=device, **options) for device in ("cuda", "cpu")]
+
+
+@pytest.mark.parametrize("name", checkpoints.BUILDERS)
+def test_an_image_family(tmp_path, name):
+    checkpoints.save(name, tmp_path)
+    size = {"size": (32, 24)} if name.startswith(("flux", "klein")) else {}
+    assert_draws_alike(painters(tmp_path), "207", num_inference_steps=3, **size)
+
+
+def test_an_image_adapter(tmp_path):
+    network = checkpoints.save("sd3.5", tmp_path).transformer
+    loras = {"ink": checkpoints.save_lora(tmp_path / "ink.safetensors", network)}
+    assert_draws_alike(painters(tmp_path, loras=loras), model="ink", num_inference_steps=3)
+
+
+def test_the_demo_models_features(monkeypatch):
+    engines, prompt = painters(DEMO), "a red sneaker"
+    image, mask = map(drawing.encoded, (drawing.scene(), drawing.hole()))
+    for fields in [
+        *({"sampler": name} for name in SAMPLERS),
+        {"image": image, "strength": 0.8},
+        {"image": image, "mask": mask},
+        {"clip_guidance_scale": 1.0},
+        {"output_format": "webp"},
+    ]:
+        assert_draws_alike(engines, prompt, **fields)
+    [log] = drawing.run(engines[0], drawing.job(prompt, partial_images=2))
+    assert sum(isinstance(event, Preview) for event in log) == 2
+    assert_draws_alike(painters(DEMO, step_cache=0.1), prompt)
+    monkeypatch.setattr("latentgate_models.image.codec.WHOLE_PIXELS", 0)
+    assert_draws_alike(engines, prompt, image=image, strength=0.8)
+
+
+def assert_writes_alike(folder, tokens=2, loading=(), models=("m",), **fields):
+    """Rounding changes a token now and then, and with it all that follow, so runs are short."""
+    prompts = [[5 + token % 16 for token in random_tokens(n, n)] for n in range(2, 140, 5)]
+    jobs = [
+        job(f"{model} {i}", prompt, tokens, model=model, **fields)
+        for i, prompt in enumerate(prompts)
+        for model in models
+    ]
+    ours, exact = (
+        [run(engine, each)[0] for each in jobs[:2]] + run(engine, *jobs[2:])
+        for ops in (backends.make("gpu"), ReferenceOps())
+        for engine in [load_text_engine(folder, ops, LIMITS, **dict(loading))]
+    )
+    assert all(isinstance(log[-1], Done) for log in ours)
+    first, second = (np.array(list(map(tokens_of, logs))) for logs in (ours, exact))
+    assert len(np.unique(second)) > 1
+    assert (first == second).mean() >= 0.7
+
+
+@pytest.mark.parametrize("family", [*PAGED, "lfm2", "mamba", "bloom"])
+def test_a_text_family(tmp_path, family):
+    save_random(tmp_path, family, **(PAGED | UNBATCHED)[family] | {"dtype": torch.bfloat16})
+    assert_writes_alike(tmp_path)
+
+
+def test_text_adapters(tmp_path):
+    save_random(base := tmp_path / "base", "qwen2", torch.bfloat16)
+    save_adapter(base, tmp_path / "a", r=6, target_modules="all-linear")
+    assert_writes_alike(base, 4, {"loras": {"a": tmp_path / "a"}}, models=("m", "a"))
+
+
+def test_a_draft_model(tmp_path):
+    save_random(tmp_path, "llama", torch.bfloat16)
+    assert_writes_alike(tmp_path, 5, {"draft": tmp_path})
+
+
+def test_penalties_and_a_schema(tmp_path):
+    save_random(tmp_path, "llama", torch.bfloat16)
+    sampling = Sampling(temperature=0.2, top_p=0.9, repetition_penalty=1.3)
+    assert_writes_alike(
+        tmp_path, 3, sampling=sampling, json_schema={"enum": ["red", "green", 1000]}
+    )
+
+
+def test_masked_diffusion(tmp_path):
+    diffusion.save_bert(tmp_path)
+    assert_writes_alike(tmp_path, 4, num_inference_steps=2)
+
+
+def test_block_diffusion(tmp_path):
+    diffusion.save_gemma(tmp_path)
+    assert_writes_alike(tmp_path, 8, num_inference_steps=1)
