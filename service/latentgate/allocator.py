@@ -1,4 +1,4 @@
-"""Gives freed memory back to the system."""
+"""Keeps a long-lived process's memory small, and its collections short."""
 
 import ctypes
 import gc
@@ -9,3 +9,10 @@ def trim() -> None:
     gc.collect()
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
+
+
+def settle() -> None:
+    """Call when start-up is over."""
+    trim()
+    gc.freeze()  # the libraries' objects would make each full collection a pause in every stream
+    gc.set_threshold(10_000)  # a large batch's events outnumber the usual 700, and hold no cycles

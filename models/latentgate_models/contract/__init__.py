@@ -47,6 +47,7 @@ class Failed(Value, tag="failed"):
 
 
 Event = Started | Echo | Delta | Tokenized | Progress | Preview | Picture | Done | Failed
+Last = Done | Failed
 
 
 class RequestError(Exception):

@@ -19,7 +19,7 @@ from latentgate.broker import wire
 from latentgate.broker.health import HEARTBEAT, LEASE, Health
 from latentgate.broker.transport import Entries, Hold, Transport, UnavailableError, arrivals
 from latentgate.logs import about
-from latentgate_models.contract import Card, Done, Event, Failed, Job
+from latentgate_models.contract import Card, Event, Failed, Job, Last
 from latentgate_models.contract.text import Delta
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class Lease:
     log: list[Event]  # what earlier holders wrote
     written: int
     unwritten: list[Event] = field(default_factory=list)
+    urgent: bool = False  # one of them must not wait for the rest
     # Set once it may write no more: it ended, was cancelled, or went to another worker.
     closed: bool = False
 
@@ -56,16 +57,21 @@ class Courier:
         self._share = 1.0  # this worker's part of the model's whole capacity
 
     def run(self) -> None:
-        beat_at = 0.0
+        beat_at = gathered_at = 0.0
         while not self._stopped:
             self._urgent.clear()
+            leases = list(self._leases.values())
+            if monotonic() >= gathered_at:
+                gathered_at = monotonic() + min(GATHER + GATHER_EACH * len(leases), GATHER_MOST)
+            else:  # in a large batch some job is always starting or ending
+                leases = [lease for lease in leases if lease.urgent]
             with self.health.probe():
-                self._write()
+                self._write(leases)
                 if monotonic() >= beat_at or not self.health.up:
                     self._beat()
                     beat_at = monotonic() + HEARTBEAT
-            gather = min(GATHER + GATHER_EACH * len(self._leases), GATHER_MOST)
-            self._urgent.wait(gather if self._leases and self.health.up else HEARTBEAT / 4)
+            busy = self._leases and self.health.up
+            self._urgent.wait(gathered_at - monotonic() if busy else HEARTBEAT / 4)
 
     def claim(self) -> Lease:
         """Block until there is a job for this worker."""
@@ -82,11 +88,12 @@ class Courier:
                 sleep(HEARTBEAT / 4)
 
     def publish(self, lease: Lease, event: Event) -> None:
-        if isinstance(event, Done | Failed):
+        if isinstance(event, Last):
             status = event.status if isinstance(event, Failed) else 200
             logger.info("job finished", extra=about(lease.job, status=status))
         lease.unwritten.append(event)
         if not isinstance(event, Delta) or lease.written < 2:  # `Started`, then the first token
+            lease.urgent = True
             self._urgent.set()
 
     def release(self, leases: Iterable[Lease], blame: bool) -> None:
@@ -129,10 +136,10 @@ class Courier:
         logger.info("job claimed", extra=about(job, replayed=len(log), crashes=claim.crashes))
         return lease
 
-    def _write(self) -> None:
-        fresh = [
-            (each, each.unwritten[:]) for each in list(self._leases.values()) if each.unwritten
-        ]
+    def _write(self, leases: list[Lease]) -> None:
+        for lease in leases:
+            lease.urgent = False
+        fresh = [(lease, lease.unwritten[:]) for lease in leases if lease.unwritten]
         if not fresh:
             return
         batch = [
@@ -140,7 +147,7 @@ class Courier:
                 lease.hold,
                 lease.written,
                 list(map(wire.encode, events)),
-                last=isinstance(events[-1], Done | Failed),
+                last=isinstance(events[-1], Last),
             )
             for lease, events in fresh
         ]

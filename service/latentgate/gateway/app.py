@@ -11,6 +11,7 @@ from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 from starlette.middleware.cors import CORSMiddleware
 
+from latentgate import allocator
 from latentgate.broker.dispatcher import Dispatcher
 from latentgate.broker.transport import Transport
 from latentgate.gateway import errors, images, jobs, playground, status, text
@@ -36,6 +37,7 @@ def create_app(
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         task = asyncio.create_task(dispatcher.run())
         task.add_done_callback(_die_with)
+        allocator.settle()
         yield
         task.cancel()
 

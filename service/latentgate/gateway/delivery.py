@@ -1,8 +1,7 @@
 """Responses that follow a job's log: as one body, or as server-sent events."""
 
 import asyncio
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from latentgate.broker.transport import UnavailableError
 from latentgate.gateway.errors import error_body, error_response
 from latentgate.gateway.json import JsonResponse
 from latentgate.gateway.reply import Frame, Reply
-from latentgate_models.contract import Done, Event, Failed, Job
+from latentgate_models.contract import Event, Failed, Job, Last
 
 SSE_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -25,11 +24,11 @@ SSE_HEADERS = [
 # No blank line follows: the `openai` client would take that for an event, once it has seen an id.
 KEEP_ALIVE = b": keep-alive\n"
 # JSON allows these as they are, but clients that use `str.splitlines` would break lines there.
-LINE_ENDS = re.compile("\x85|\u2028|\u2029".encode())
+LINE_ENDS = {end.encode(): b"\\u%04x" % ord(end) for end in "\x85\u2028\u2029"}
 
 
 def has_ended(events: list[Event]) -> bool:
-    return bool(events) and isinstance(events[-1], Done | Failed)
+    return bool(events) and isinstance(events[-1], Last)
 
 
 @dataclass
@@ -85,7 +84,7 @@ class Delivery(Response):
         headers = [*SSE_HEADERS, (b"x-request-id", self.job.id.encode())]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         while True:
-            body = b"".join(self._encode(n, event) for n, event in enumerate(events, number + 1))
+            body = self._encode(events, number + 1)
             number += len(events)
             more = not has_ended(events)
             await send(
@@ -95,15 +94,21 @@ class Delivery(Response):
                 return None
             events = await self._more(follower)
 
-    def _encode(self, number: int, event: Event) -> bytes:
-        if isinstance(event, Failed):
-            frames = [Frame(error_body(event))]
-        else:
-            frames = list(self.reply.frames(self.job, event))
-        lines = []
-        for part, (data, name) in enumerate(frames, 1):
-            if not self.resume or (number, part) > self.resume:
-                text = data.encode() if isinstance(data, str) else msgspec.json.encode(data)
-                label = b"event: %s\n" % name.encode() if name else b""
-                lines.append(b"%sid: %d-%d\ndata: %s\n\n" % (label, number, part, text))
-        return LINE_ENDS.sub(lambda end: b"\\u%04x" % ord(end[0].decode()), b"".join(lines))
+    def _encode(self, events: list[Event], first: int) -> bytes:
+        """`first` is the first event's number."""
+        lines, seen = [], self.resume or (0, 0)
+        for number, event in enumerate(events, first):
+            if isinstance(event, Failed):
+                frames: Iterable[Frame] = [Frame(error_body(event))]
+            else:
+                frames = self.reply.frames(self.job, event)
+            for part, frame in enumerate(frames, 1):
+                if (number, part) > seen:
+                    data = frame.data
+                    text = data.encode() if isinstance(data, str) else msgspec.json.encode(data)
+                    label = b"event: %s\n" % frame.name.encode() if frame.name else b""
+                    lines.append(b"%sid: %d-%d\ndata: %s\n\n" % (label, number, part, text))
+        body = b"".join(lines)
+        for end, escaped in () if body.isascii() else LINE_ENDS.items():
+            body = body.replace(end, escaped)
+        return body

@@ -1,13 +1,14 @@
 """How a job's events look to its client."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from latentgate_models.contract import Event, Job
 from latentgate_models.contract.value import Value
 
 
-class Frame(NamedTuple):
+class Frame(msgspec.Struct):
     """One server-sent event."""
 
     data: object  # sent as JSON; a `str` is sent as it is

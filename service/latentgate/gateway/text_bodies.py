@@ -101,8 +101,8 @@ class TextBody(Generation):
     num_inference_steps: int | None = Field(
         None, ge=1, le=1024, description="For diffusion models: passes over each block."
     )
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat | None = None
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
     @model_validator(mode="before")
     @classmethod
@@ -140,7 +140,7 @@ class TextBody(Generation):
             [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop],
             self.stop_token_ids,
             self.ignore_eos,
-            json_schema=self.response_format.required(),
+            json_schema=self.response_format.required() if self.response_format else None,
             num_inference_steps=self.num_inference_steps,
             **more,
         )

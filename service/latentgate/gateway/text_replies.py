@@ -170,7 +170,7 @@ def _by_choice(log: Sequence[Event]) -> list[tuple[int, list[Any]]]:
 
 
 def _envelope(job: Job, kind: str, choices: Sequence[object], last: Event | None = None) -> object:
-    body = Envelope(id=job.id, object=kind, created=job.created, model=job.model)
+    body: Envelope = {"id": job.id, "object": kind, "created": job.created, "model": job.model}
     if isinstance(last, Done):
         body["usage"] = Usage(
             prompt_tokens=last.input_tokens,
@@ -196,13 +196,11 @@ def _token(piece: bytes) -> str:
 
 
 def _message(job: Job, deltas: Sequence[Delta]) -> ReplyMessage:
-    message = ReplyMessage()
-    if text := "".join(delta.text for delta in deltas):
-        message["content"] = text
-    if reasoning := "".join(delta.reasoning for delta in deltas):
-        message["reasoning_content"] = reasoning
+    text = reasoning = ""
     calls: dict[int, ReplyCall] = {}
     for delta in deltas:
+        text += delta.text
+        reasoning += delta.reasoning
         for part in delta.calls:
             call = calls.setdefault(
                 part.index, {"index": part.index, "function": {"arguments": ""}}
@@ -212,17 +210,21 @@ def _message(job: Job, deltas: Sequence[Delta]) -> ReplyMessage:
                 digest = sha256(f"{job.id} {delta.choice} {part.index}".encode()).hexdigest()
                 call["id"], call["type"] = f"call_{digest[:24]}", "function"
                 call["function"]["name"] = part.name
+    message: ReplyMessage = {"content": text} if text else {}
+    if reasoning:
+        message["reasoning_content"] = reasoning
     if calls:
         message["tool_calls"] = list(calls.values())
     return message
 
 
-def _chat_choice(index: int, deltas: Sequence[Delta]) -> dict[str, object]:
-    def entry(piece: bytes, value: float | None) -> TokenLogprob:
-        return TokenLogprob(token=_token(piece), bytes=list(piece), logprob=value)
+def _entry(piece: bytes, value: float | None) -> TokenLogprob:
+    return {"token": _token(piece), "bytes": list(piece), "logprob": value}
 
+
+def _chat_choice(index: int, deltas: Sequence[Delta]) -> dict[str, object]:
     content = [
-        entry(each.piece, each.value) | {"top_logprobs": [entry(*other) for other in each.top]}
+        _entry(each.piece, each.value) | {"top_logprobs": [_entry(*other) for other in each.top]}
         for delta in deltas
         if (each := delta.logprob)
     ]
@@ -234,10 +236,21 @@ def _chat_choice(index: int, deltas: Sequence[Delta]) -> dict[str, object]:
 
 
 def _completion_choice(index: int, events: Sequence[Delta | Echo]) -> CompletionChoice:
+    text, finish = "", None
     scored: list[Logprob] = []
     for event in events:
-        scored += event.logprobs if isinstance(event, Echo) else filter(None, [event.logprob])
-    logprobs = CompletionLogprobs(
+        text += event.text
+        if isinstance(event, Echo):
+            scored += event.logprobs
+        else:
+            scored += [event.logprob] if event.logprob else []
+            finish = event.finish
+    logprobs = _completion_logprobs(scored) if scored else None
+    return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish}
+
+
+def _completion_logprobs(scored: list[Logprob]) -> CompletionLogprobs:
+    return CompletionLogprobs(
         tokens=[_token(each.piece) for each in scored],
         token_logprobs=[each.value for each in scored],
         top_logprobs=[
@@ -247,10 +260,4 @@ def _completion_choice(index: int, events: Sequence[Delta | Echo]) -> Completion
             for each in scored
         ],
         text_offset=[each.offset for each in scored],
-    )
-    return CompletionChoice(
-        index=index,
-        text="".join(event.text for event in events),
-        logprobs=logprobs if scored else None,
-        finish_reason=events[-1].finish if isinstance(events[-1], Delta) else None,
     )

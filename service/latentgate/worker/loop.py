@@ -11,7 +11,7 @@ from latentgate.broker.courier import Courier, Lease
 from latentgate.logs import about
 from latentgate.worker.intake import Intake, is_suspect
 from latentgate.worker.metrics import Meter
-from latentgate_models.contract import Done, Engine, Failed
+from latentgate_models.contract import Engine, Last
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Worker:
         self._meter.step(began, len(self._running), events)
         for job_id, event in events:
             self._courier.publish(self._running[job_id], event)
-            if isinstance(event, Done | Failed):
+            if isinstance(event, Last):
                 del self._running[job_id]
 
     def _hand_back(self, blame: bool) -> None:

@@ -65,8 +65,9 @@ class Meter:
     def step(self, began: float, jobs: int, events: list[tuple[str, Event]]) -> None:
         self._step.observe(monotonic() - began)
         self._batch.observe(jobs)
-        self._tokens["output"].inc(sum(isinstance(event, Delta) for _, event in events))
-        for _, event in events:
+        others = [event for _, event in events if not isinstance(event, Delta)]
+        self._tokens["output"].inc(len(events) - len(others))
+        for event in others:
             if isinstance(event, Picture):
                 self._images.inc()
             elif isinstance(event, Done):

@@ -1,6 +1,5 @@
 """A worker process, from its model being loaded until a signal ends it."""
 
-import gc
 import logging
 import os
 import signal
@@ -51,8 +50,7 @@ def serve_engine(
     if probes:
         probes.watch(meter, courier.health)
     sys.setswitchinterval(0.0005)  # how long a step may wait for a thread that prepares a job
-    allocator.trim()
-    gc.freeze()  # the libraries' objects would make each full collection a pause in every stream
+    allocator.settle()
     logger.info("%s is ready", model)
     ready()
     Worker(engine, courier, meter).run()
