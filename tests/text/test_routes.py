@@ -33,6 +33,7 @@ GEMMA = MIXED | {"head_dim": 16, "query_pre_attn_scalar": 20}
 PAGED = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 9.0},
+    "gemma2 in bf16": GEMMA | {"dtype": torch.bfloat16},
     "gemma3_text": GEMMA,
     "phi3": WINDOW | {"dtype": torch.bfloat16},
     "olmo2": {},
@@ -50,6 +51,8 @@ UNBATCHED = {
     },
     "mamba": {},
     "bloom": {},
+    "gemma in bf16": {"head_dim": 16, "dtype": torch.bfloat16},
+    "xglm in bf16": {"ffn_dim": 72, "dtype": torch.bfloat16},  # its positions are computed
     "llama4_text": {
         "attention_chunk_size": 16,
         "num_local_experts": 2,
@@ -76,7 +79,7 @@ UNBATCHED = {
 
 @pytest.mark.parametrize("family", PAGED)
 def test_a_paged_family(tmp_path, family):
-    model = save_random(tmp_path, family, **PAGED[family])
+    model = save_random(tmp_path, family.split()[0], **PAGED[family])
     engine = load_text_engine(tmp_path, CpuOps(), LIMITS)
     assert isinstance(engine.model, PagedNetwork)
     assert_matches(engine, model)

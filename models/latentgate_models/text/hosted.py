@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
@@ -21,6 +20,7 @@ def host(kind: Any, folder: Path, ops: Ops, **options: Any) -> Any:
     if missing := report["missing_keys"]:  # transformers fills them at random
         raise LoadError(f"{folder} has no weights for {min(missing)}")
     network.requires_grad_(False)
+    _widen_buffers(network, ops)
     shared: dict[tuple[int, int], nn.Module] = {}
     for parent in [module for module in network.modules() if list(module.children())]:
         for name, child in list(parent.named_children()):
@@ -34,7 +34,21 @@ def host(kind: Any, folder: Path, ops: Ops, **options: Any) -> Any:
                 setattr(parent, name, nn.GELU("tanh"))
     for parameter in network.parameters():
         parameter.data = parameter.to(ops.device, ops.dtype)
-    for buffer in network.buffers():  # rotary frequencies must not lose precision
-        wider = torch.promote_types(buffer.dtype, ops.dtype) if buffer.is_floating_point() else None
-        buffer.data = buffer.to(ops.device, wider)
+    for buffer in network.buffers():
+        buffer.data = buffer.to(ops.device)
     return network.eval()
+
+
+def _widen_buffers(network: Any, ops: Ops) -> None:
+    """None is narrowed, since rotary frequencies must not lose precision.
+
+    Constants such as Gemma's embedding scale are not stored, but computed at the checkpoint's
+    precision. transformers computes them again, and leaves what it loaded alone.
+    """
+    for module in network.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_floating_point() and buffer.itemsize < ops.dtype.itemsize:
+                buffer.data = buffer.to(ops.dtype)
+                if name in module._non_persistent_buffers_set:
+                    module._is_hf_initialized = buffer._is_hf_initialized = False
+    network.initialize_weights()
