@@ -1,6 +1,6 @@
-"""Decodes a large image in tiles, with no seams and a fraction of the memory.
+"""Encodes and decodes a large image in tiles, with no seams and a fraction of the memory.
 
-Tiles that go through the whole decoder apart disagree in brightness and colour, since each group
+Tiles that go through the whole network apart disagree in brightness and colour, since each group
 norm sees only its own tile. Nor can a sample stand in for the image: these VAEs put up to a third
 of a group's variance into one spot. So the tiles, which are bands of rows, go through one
 convolution at a time. Between convolutions the image is kept in bf16, and measured exactly.
@@ -16,6 +16,22 @@ from torch.nn import functional as F
 
 TILE = 2**23  # values in a band: channels x rows x columns
 KEPT = torch.bfloat16  # fp16 would overflow in SDXL's VAE
+
+
+def encode_in_tiles(vae: Any, pixels: Tensor) -> Tensor:
+    """The likeliest VAE latents for one image's pixels, [1, 3, height, width]."""
+    encoder, dtype = vae.encoder, pixels.dtype
+    x = _in_bands(encoder.conv_in, pixels, dtype=dtype, channels=encoder.conv_in.out_channels)
+    for block in encoder.down_blocks:
+        for resnet in block.resnets:
+            x = _resnet(resnet, x, dtype)
+        for downsampler in block.downsamplers or ():
+            x = _in_bands(downsampler, x, dtype=dtype)
+    x = _convolve(
+        encoder.conv_norm_out, encoder.conv_act, encoder.conv_out, encoder.mid_block(x.to(dtype))
+    )
+    mean, _ = (vae.quant_conv or nn.Identity())(x).chunk(2, 1)
+    return mean
 
 
 def decode_in_tiles(vae: Any, raw: Tensor) -> Tensor:
@@ -46,20 +62,24 @@ def _convolve(norm: Any, activation: Any, convolution: Any, x: Tensor) -> Tensor
 
 
 def _in_bands(
-    layer: Callable[..., Tensor], *inputs: Tensor, dtype: torch.dtype, kept: torch.dtype = KEPT
+    layer: Callable[..., Tensor],
+    *inputs: Tensor,
+    dtype: torch.dtype,
+    kept: torch.dtype = KEPT,
+    channels: int = 0,
 ) -> Tensor:
-    """`layer(*inputs)`, for a layer that looks one row up and down and may enlarge the image."""
+    """`layer(*inputs)`, for a layer that looks one row up and down, and may double or halve the
+    image. `channels` are its output's, if those should set the size of a band."""
     height, width = inputs[0].shape[2:]
-    rows, whole = _band_rows(inputs[0]), None
+    rows, whole = _band_rows(inputs[0], channels), None
     for top in range(0, height, rows):
-        above = min(top, 1)
+        above = min(top, 2)  # even, so that a stride falls on the same rows as in the whole image
         band = layer(*(x[:, :, top - above : top + rows + 1].to(dtype) for x in inputs))
-        scale = band.shape[3] // width
+        start, skip, count, total = (n * band.shape[3] // width for n in (top, above, rows, height))
         if whole is None:
-            shape = 1, height * scale, width * scale, band.shape[1]  # so that a band is contiguous
+            shape = 1, total, band.shape[3], band.shape[1]  # so that a band is contiguous
             whole = band.new_empty(shape, dtype=kept).permute(0, 3, 1, 2)
-        inside = band[:, :, above * scale : (above + rows) * scale]
-        whole[:, :, top * scale : (top + rows) * scale] = inside
+        whole[:, :, start : start + count] = band[:, :, skip : skip + count]
     assert whole is not None
     return whole
 
@@ -75,5 +95,5 @@ def _measured(norm: nn.GroupNorm, x: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda band: F.batch_norm(band, *moments, norm.weight, norm.bias, eps=norm.eps)
 
 
-def _band_rows(x: Tensor) -> int:
-    return max(TILE // (x.shape[1] * x.shape[3]), 1)
+def _band_rows(x: Tensor, channels: int = 0) -> int:
+    return max(TILE // ((channels or x.shape[1]) * x.shape[3]) // 2, 1) * 2
