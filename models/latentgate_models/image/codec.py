@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from latentgate_models.image.sizes import Size
-from latentgate_models.image.tiling import decode_in_tiles
+from latentgate_models.image.tiling import decode_in_tiles, encode_in_tiles
 
-WHOLE_PIXELS = 1024 * 1024  # a larger image is decoded in tiles
+WHOLE_PIXELS = 1024 * 1024  # a larger image is encoded and decoded in tiles
 WHOLE_PREVIEW = 64  # an image up to this many pixels a side is cheap enough to decode for a preview
 
 
@@ -78,7 +78,10 @@ class Vae(Codec):
         return weight.to(self.vae.device), bias.to(self.vae.device)
 
     def _encode(self, pixels: Tensor) -> Tensor:
-        return self.vae.encode(pixels.to(self.vae.dtype)).latent_dist.mode().float()
+        pixels = pixels.to(self.vae.dtype)
+        if pixels[0, 0].numel() <= WHOLE_PIXELS:
+            return self.vae.encode(pixels).latent_dist.mode().float()
+        return torch.cat([encode_in_tiles(self.vae, one) for one in pixels.split(1)]).float()
 
     def _normalised(self, raw: Tensor) -> Tensor:
         return (raw - self._mean) / self._std
