@@ -13,7 +13,7 @@ from pathlib import Path
 from latentgate import launch, supervisor
 from latentgate.cli import app
 from latentgate_models.contract import Card, Done, RequestError
-from latentgate_models.contract.text import Delta
+from latentgate_models.contract.text import Delta, Logprob
 
 
 def counted(seed, count):
@@ -52,7 +52,11 @@ class Counter:
                 i = left.popleft()
                 text = "x" * 10_000 if prompt == "wide" else f"{job.seed + i} "
                 text = f"{os.getpid()} " if prompt == "who" else text
-                events.append((job.id, Delta(0, i, text, finish=None if left else "length")))
+                delta = Delta(0, i, text, finish=None if left else "length")
+                if request.logprobs is not None:
+                    top = [(b" %d" % (i % 999 + k), -k / 7) for k in range(request.logprobs)]
+                    delta.logprob = Logprob(text.encode(), -1 / 7, top)
+                events.append((job.id, delta))
             if not left:
                 events.append((job.id, Done(1, request.max_tokens)))
                 del self.jobs[job.id]

@@ -38,6 +38,7 @@ def test_a_job_from_start_to_end(transport):
     assert transport.claim("other", "t", 60) is None
     assert claim(transport) == Claim("a", "job é a", 0, [])
     assert transport.backlog("org/m") == (0, 1)
+    assert transport.latest("a") is None
     assert transport.append([Entries(Hold("a", "t"), 0, ["1", "2", "3"], True)]) == []
     assert transport.read([("a", 0), ("b", 0), ("a", 2), ("a", 3)], 2) == [
         ["1", "2"],
@@ -45,6 +46,7 @@ def test_a_job_from_start_to_end(transport):
         ["3"],
         [],
     ]
+    assert (transport.latest("a"), transport.latest("b")) == ("3", None)
     assert transport.backlog("org/m") == (0, 0)
     assert not transport.end("a", "late")
     transport.erase("a")
@@ -97,6 +99,14 @@ def test_tenants_take_turns_and_have_their_own_limits(transport):
     assert submit(transport, "other", "y", limit=3)
     assert transport.find("flood3") is None
     assert [claim(transport).id for _ in range(4)] == ["flood0", "other", "flood1", "flood2"]
+
+
+def test_a_claim_can_be_kept_to_some_tenants(transport):
+    for job_id, tenant in ("heavy", "x"), ("x1", "light:x"), ("x2", "light:x"), ("y", "light:y"):
+        submit(transport, job_id, tenant)
+    claims = [transport.claim("org/m", "t", 60, "light:") for _ in range(4)]
+    assert [each and each.id for each in claims] == ["x1", "y", "x2", None]
+    assert claim(transport).id == "heavy"
 
 
 def test_ending_a_job_takes_it_from_its_holder_or_its_queue(transport):

@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from tests.parrot import CONTEXT, CUE, LAYOUTS, save_tokenizer, say
+from tests.processes import eventually
 from tests.streams import frames, text_of
 
 WEATHER = {
@@ -100,6 +101,16 @@ def models(module_cluster):
 @pytest.fixture
 def model(models):
     return models["qwen"]
+
+
+def test_a_full_worker_still_tokenizes(model):
+    body = {"model": model.name, "prompt": model.say(then="a") + CUE, "max_tokens": CONTEXT - 99}
+    http = model.server.http
+    job = http.post("/v1/completions", json=body | {"n": 128, "background": True})
+    path = job.headers["location"]
+    eventually(lambda: http.get(path).json()["status"] == "running")
+    assert model.prompt(prompt="Hello", add_special_tokens=False)["prompt"] == "Hello"
+    assert http.delete(path).json()["status"] == "cancelled"
 
 
 @pytest.mark.parametrize(

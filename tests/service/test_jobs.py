@@ -7,6 +7,7 @@ import openai
 import psutil
 import pytest
 
+from latentgate.broker.dispatcher import PAGE
 from tests.processes import eventually
 from tests.scripted import counted
 from tests.streams import frames, text_of
@@ -63,6 +64,13 @@ def test_a_background_job_is_kept_and_then_expires(server):
     assert state["status"] == "completed"
     assert openai.types.Completion(**state["result"]).choices[0].text == counted(7, 16)
     eventually(lambda: server.http.get(path).status_code == 404)
+
+
+@pytest.mark.parametrize("tokens", [PAGE - 2, 2 * PAGE])
+def test_a_long_result_is_whole(server, tokens):
+    path = background(server, BODY | {"max_tokens": tokens}).headers["location"]
+    result = eventually(lambda: server.http.get(path).json().get("result"))
+    assert result["choices"][0]["text"] == counted(7, tokens)
 
 
 def test_deleting_cancels_and_then_erases(server, blocker):

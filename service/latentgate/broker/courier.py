@@ -10,6 +10,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic, sleep
 
@@ -17,7 +18,7 @@ import msgspec
 
 from latentgate.broker import wire
 from latentgate.broker.health import HEARTBEAT, LEASE, Health
-from latentgate.broker.transport import Entries, Hold, Transport, UnavailableError, arrivals
+from latentgate.broker.transport import LIGHT, Entries, Hold, Transport, UnavailableError, arrivals
 from latentgate.logs import about
 from latentgate_models.contract import Card, Event, Failed, Job, Last
 from latentgate_models.contract.text import Delta
@@ -87,6 +88,12 @@ class Courier:
             except UnavailableError:
                 sleep(HEARTBEAT / 4)
 
+    def claim_light(self) -> Lease | None:
+        """A job that needs no room in the batch, if one is waiting."""
+        with suppress(UnavailableError):
+            return self._claim(LIGHT) if self.health.up else None
+        return None
+
     def publish(self, lease: Lease, event: Event) -> None:
         if isinstance(event, Last):
             status = event.status if isinstance(event, Failed) else 200
@@ -120,11 +127,12 @@ class Courier:
         waiting, held = self._transport.backlog(self.model)
         return len(self._leases) < math.ceil((waiting + held) * self._share)
 
-    def _claim(self) -> Lease | None:
+    def _claim(self, prefix: str = "") -> Lease | None:
         token = secrets.token_hex(8)
         with self._claiming:
-            claim = None if self._stopped else self._transport.claim(self.model, token, LEASE)
-            if not claim:
+            if self._stopped:
+                return None
+            if not (claim := self._transport.claim(self.model, token, LEASE, prefix)):
                 return None
             try:
                 job, log = wire.decode_job(claim.job), list(map(wire.decode_event, claim.log))

@@ -61,9 +61,22 @@ class Dispatcher:
     async def find(self, job_id: str) -> tuple[str, str] | None:
         return await self._ask(self._transport.find, job_id)
 
-    async def log(self, job_id: str, after: int = 0, limit: int = 2**31) -> list[Event]:
+    async def page(self, job_id: str, after: int, limit: int = PAGE) -> list[Event]:
         [texts] = await self._ask(self._transport.read, [(job_id, after)], limit)
         return _decode(texts)
+
+    async def log(self, job_id: str) -> list[Event]:
+        """Read in pages, since Redis and this process do nothing else during a read."""
+        log = page = await self.page(job_id, 0)
+        while len(page) == PAGE:
+            page = await self.page(job_id, len(log))
+            log += page
+        return log
+
+    async def latest(self, job_id: str) -> list[Event]:
+        """The log's last event so far, if it has any."""
+        text = await self._ask(self._transport.latest, job_id)
+        return _decode([text] if text else [])
 
     async def cancel(self, job_id: str) -> bool:
         """False if the job had already ended."""

@@ -83,6 +83,10 @@ class LocalTransport:
                 for job_id, after in cursors
             ]
 
+    def latest(self, job_id: str) -> str | None:
+        record = self._jobs.get(job_id)
+        return record.log[-1] if record and record.log else None
+
     def touch(self, job_ids: Sequence[str]) -> None:
         with self._lock:
             for record in filter(None, map(self._jobs.get, job_ids)):
@@ -117,12 +121,12 @@ class LocalTransport:
         with self._lock:
             return sum(map(len, self._waiting[queue].values())), len(self._held[queue])
 
-    def claim(self, queue: str, token: str, lease: float) -> Claim | None:
+    def claim(self, queue: str, token: str, lease: float, prefix: str = "") -> Claim | None:
         with self._lock:
             lanes = self._waiting[queue]
-            if not lanes:
+            tenant = next((each for each in lanes if each.startswith(prefix)), None)
+            if tenant is None:
                 return None
-            tenant = next(iter(lanes))
             lane = lanes[tenant] = lanes.pop(tenant)  # to the back of the line
             record = self._jobs[min(lane, key=lane.__getitem__)]
             self._withdraw(record)

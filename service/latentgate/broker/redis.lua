@@ -87,6 +87,11 @@ function op.read(cursors, limit)
   return cursors
 end
 
+function op.latest(id)
+  local entry = call('XREVRANGE', key('log', id), '+', '-', 'COUNT', 1)[1]
+  return entry and entry[2][2]
+end
+
 function op.touch(ids)
   for _, id in ipairs(ids) do
     local deadline, patience = fields(id, 'deadline', 'patience')
@@ -117,8 +122,14 @@ function op.backlog(queue)
   return {call('SCARD', key('open', queue)) - held, held}
 end
 
-function op.claim(queue, token, lease)
-  local tenant = call('ZRANGE', key('turns', queue), 0, 0)[1]
+local function next_tenant(queue, start)
+  for _, tenant in ipairs(call('ZRANGE', key('turns', queue), 0, start == '' and 0 or -1)) do
+    if tenant:sub(1, #start) == start then return tenant end
+  end
+end
+
+function op.claim(queue, token, lease, start)
+  local tenant = next_tenant(queue, start)
   if not tenant then return false end
   local id = call('ZRANGE', key('waiting', queue, tenant), 0, 0)[1]
   call('ZADD', key('turns', queue), now, tenant)

@@ -53,6 +53,9 @@ class RedisTransport:
     def read(self, cursors: Sequence[tuple[str, int]], limit: int) -> list[list[str] | None]:
         return self._run("read", cursors, limit)
 
+    def latest(self, job_id: str) -> str | None:
+        return self._run("latest", job_id)
+
     def touch(self, job_ids: Sequence[str]) -> None:
         self._run("touch", job_ids)
 
@@ -69,8 +72,8 @@ class RedisTransport:
         waiting, held = self._run("backlog", queue)
         return waiting, held
 
-    def claim(self, queue: str, token: str, lease: float) -> Claim | None:
-        found = self._run("claim", queue, token, lease)
+    def claim(self, queue: str, token: str, lease: float, prefix: str = "") -> Claim | None:
+        found = self._run("claim", queue, token, lease, prefix)
         return Claim(*found) if found else None
 
     def append(self, batch: Sequence[Entries]) -> list[str]:

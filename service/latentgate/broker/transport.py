@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 CHANGES = "changes"  # the topic that names each job whose log has grown
+LIGHT = "light:"  # starts the ticket's `tenant` for a job that needs no room in a batch
 
 
 def arrivals(queue: str) -> str:
@@ -61,6 +62,9 @@ class Transport(Protocol):
     def read(self, cursors: Sequence[tuple[str, int]], limit: int) -> list[list[str] | None]:
         """For each (id, number), up to `limit` later events, or `None` if there is no such job."""
 
+    def latest(self, job_id: str) -> str | None:
+        """The last event so far."""
+
     def touch(self, job_ids: Sequence[str]) -> None:
         """Record that someone still wants these jobs."""
 
@@ -76,8 +80,8 @@ class Transport(Protocol):
     def backlog(self, queue: str) -> tuple[int, int]:
         """How many jobs are waiting, and how many are held."""
 
-    def claim(self, queue: str, token: str, lease: float) -> Claim | None:
-        """Hold the oldest job of the tenant whose turn it is."""
+    def claim(self, queue: str, token: str, lease: float, prefix: str = "") -> Claim | None:
+        """Hold the oldest job of the tenant whose turn it is, of those that start with `prefix`."""
 
     def append(self, batch: Sequence[Entries]) -> list[str]:
         """Extend logs. Returns the tokens that were refused."""

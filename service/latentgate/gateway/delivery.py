@@ -9,7 +9,7 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from latentgate.broker.dispatcher import Dispatcher, Follower
+from latentgate.broker.dispatcher import PAGE, Dispatcher, Follower
 from latentgate.broker.transport import UnavailableError
 from latentgate.gateway.errors import error_body, error_response
 from latentgate.gateway.json import JsonResponse
@@ -29,6 +29,13 @@ LINE_ENDS = {end.encode(): b"\\u%04x" % ord(end) for end in "\x85\u2028\u2029"}
 
 def has_ended(events: list[Event]) -> bool:
     return bool(events) and isinstance(events[-1], Last)
+
+
+async def whole_body(reply: Reply, job: Job, log: list[Event]) -> object:
+    """A long one is built on a thread, so that other streams go on meanwhile."""
+    if len(log) > PAGE:
+        return await asyncio.to_thread(reply.whole, job, log)
+    return reply.whole(job, log)
 
 
 @dataclass
@@ -71,7 +78,7 @@ class Delivery(Response):
         if isinstance(log[-1], Failed):
             response = error_response(log[-1], headers)
         else:
-            response = JsonResponse(self.reply.whole(self.job, log), headers=headers)
+            response = JsonResponse(await whole_body(self.reply, self.job, log), headers=headers)
         await response(scope, receive, send)
 
     async def _stream(self, follower: Follower, scope: Scope, receive: Receive, send: Send) -> None:

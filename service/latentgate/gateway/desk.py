@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 
 from latentgate.broker import wire
 from latentgate.broker.dispatcher import Dispatcher
-from latentgate.broker.transport import Ticket
+from latentgate.broker.transport import LIGHT, Ticket
 from latentgate.gateway.catalog import Catalog
 from latentgate.gateway.delivery import Delivery
 from latentgate.gateway.errors import Error
@@ -24,6 +24,7 @@ from latentgate.logs import about
 from latentgate.settings import HttpSettings
 from latentgate_models.contract import Job, Request, RequestError
 from latentgate_models.contract.image import ImageRequest
+from latentgate_models.contract.text import TokenizeRequest
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class Desk:
         ticket = Ticket(
             job.id,
             listing.queue,
-            job.tenant,
+            LIGHT + job.tenant if isinstance(request, TokenizeRequest) else job.tenant,
             wire.encode(job),
             wire.encode(reply),
             deadline=settings.job_timeout,

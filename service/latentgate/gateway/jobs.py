@@ -7,7 +7,7 @@ from fastapi import APIRouter, Header, Response
 
 from latentgate.broker import wire
 from latentgate.broker.dispatcher import CANCELLED
-from latentgate.gateway.delivery import Delivery
+from latentgate.gateway.delivery import Delivery, whole_body
 from latentgate.gateway.desk import CallersDesk, Desk, JobState, describe
 from latentgate.gateway.errors import error_body
 from latentgate.gateway.images import ImageReply
@@ -34,10 +34,12 @@ async def _find(desk: Desk, job_id: str) -> tuple[Job, Reply]:
 async def retrieve_job(desk: CallersDesk, job_id: str) -> Response:
     """A completed job's `result` is the body that its endpoint would have given."""
     job, reply = await _find(desk, job_id)
-    log = await desk.dispatcher.log(job_id)
+    log = await desk.dispatcher.latest(job_id)
+    if log and isinstance(log[0], Done):
+        log = await desk.dispatcher.log(job_id)
     match log[-1:]:
         case [Done()]:
-            state = describe(job, "completed") | {"result": reply.whole(job, log)}
+            state = describe(job, "completed") | {"result": await whole_body(reply, job, log)}
         case [Failed() as failure]:
             status = "cancelled" if failure.code == CANCELLED.code else "failed"
             state = {**describe(job, status), **error_body(failure)}
@@ -69,6 +71,6 @@ async def job_events(
     """The job's stream in its endpoint's format: all of it, or what follows `Last-Event-ID`."""
     job, reply = await _find(desk, job_id)
     number, part = map(int, (last_event_id or "1-0").split("-"))
-    if last_event_id and not await desk.dispatcher.log(job_id, number - 1, limit=1):
+    if last_event_id and not await desk.dispatcher.page(job_id, number - 1, limit=1):
         raise RequestError("This job has no event with that id.", "Last-Event-ID")
     return Delivery(desk.dispatcher, job, reply, True, desk.settings.keep_alive, (number, part))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from typing import Any, Literal, NotRequired, cast
 
+import msgspec
 from typing_extensions import TypedDict
 
 from latentgate.gateway.reply import Frame, Reply
@@ -222,12 +223,15 @@ def _entry(piece: bytes, value: float | None) -> TokenLogprob:
     return {"token": _token(piece), "bytes": list(piece), "logprob": value}
 
 
+def _scored(logprob: Logprob) -> msgspec.Raw:
+    """Encoded at once: as objects, a long reply's entries would take ten times the memory."""
+    entry = _entry(logprob.piece, logprob.value)
+    entry["top_logprobs"] = [_entry(*other) for other in logprob.top]
+    return msgspec.Raw(msgspec.json.encode(entry))
+
+
 def _chat_choice(index: int, deltas: Sequence[Delta]) -> dict[str, object]:
-    content = [
-        _entry(each.piece, each.value) | {"top_logprobs": [_entry(*other) for other in each.top]}
-        for delta in deltas
-        if (each := delta.logprob)
-    ]
+    content = [_scored(delta.logprob) for delta in deltas if delta.logprob]
     return {
         "index": index,
         "logprobs": {"content": content} if content else None,

@@ -16,6 +16,7 @@ from latentgate_models.contract import Engine, Failed, RequestError, Started
 
 logger = logging.getLogger(__name__)
 
+LOOK = 0.1  # seconds between a full worker's looks for jobs that need no room
 # A crash is blamed on every job in the batch, and forgiven when a job's log grows. A job blamed
 # twice runs alone, so further crashes are its own.
 SUSPECT, GUILTY = 2, 4
@@ -53,10 +54,12 @@ class Intake:
                 yield self._ready.get_nowait()
 
     def run(self) -> None:
+        lease = None
         while True:
             with self._offered:
-                self._offered.wait_for(lambda: self._room > 0)
-            lease = self._courier.claim()
+                has_room = self._offered.wait_for(lambda: self._room > 0, 0 if lease else LOOK)
+            if not (lease := self._courier.claim() if has_room else self._courier.claim_light()):
+                continue
             if failure := self._take(lease):
                 self._courier.publish(lease, failure)
             while is_suspect(lease):
