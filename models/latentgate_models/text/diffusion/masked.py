@@ -1,5 +1,7 @@
 """Masked diffusion: predict every masked token, keep the most confident, and repeat."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,8 @@ from latentgate_models.contract import LoadError
 from latentgate_models.ops import Ops
 from latentgate_models.text.diffusion.canvas import Canvas
 from latentgate_models.text.vocabulary import Vocabulary
+
+SHORT = 64  # tokens; padding up to this costs less than another pass
 
 
 class MaskedDenoiser:
@@ -33,6 +37,15 @@ class MaskedDenoiser:
 
     @torch.no_grad()
     def step(self, canvases: Sequence[Canvas]) -> None:
+        """Rows are padded to one length, so only those within 40% of each other share a pass."""
+        groups = defaultdict(list)
+        for canvas in canvases:
+            length = max(len(canvas.before) + canvas.left + len(canvas.choice.suffix), SHORT)
+            groups[int(2 * math.log2(length))].append(canvas)
+        for group in groups.values():
+            self._pass(group)
+
+    def _pass(self, canvases: Sequence[Canvas]) -> None:
         rows: list[Tensor] = []
         places, holes = [], []
         for canvas in canvases:
