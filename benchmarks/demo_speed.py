@@ -6,16 +6,18 @@ is repeated, so none is cached. "mixed" varies steps and guidance, which diffuse
 
 import base64
 import io
+import shutil
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, product
+from pathlib import Path
 from typing import Any
 
 import torch
 import typer
-from diffusers import StableDiffusion3Pipeline
+from diffusers import SD3Transformer2DModel, StableDiffusion3Pipeline
 
 from benchmarks.running import temporary_cluster
 from latentgate_models.checkpoint import DEMO
@@ -39,9 +41,24 @@ def workload(mixed: bool, first: int) -> Requests:
     ]
 
 
-def main(rounds: int = 7) -> None:
+def demo_pipeline() -> Any:
     pipeline = StableDiffusion3Pipeline.from_pretrained(DEMO, text_encoder_3=None, tokenizer_3=None)
     pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def save_variant(folder: Path, **config: int) -> Any:
+    """`demo` with another transformer, of random weights. Returns its pipeline."""
+    pipeline = demo_pipeline()
+    torch.manual_seed(0)
+    pipeline.transformer = SD3Transformer2DModel.from_config(pipeline.transformer.config, **config)
+    pipeline.save_pretrained(folder)
+    shutil.copy(DEMO / "generation_config.json", folder)
+    return pipeline
+
+
+def main(rounds: int = 7) -> None:
+    pipeline = demo_pipeline()
 
     def at_once(requests: Requests) -> list[bytes]:
         images = pipeline(

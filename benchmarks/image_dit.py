@@ -8,23 +8,14 @@ import io
 from typing import Any
 
 import torch
-from diffusers import SD3Transformer2DModel, StableDiffusion3Pipeline
 
-from benchmarks.demo_speed import Requests, compare
+from benchmarks.demo_speed import Requests, compare, save_variant
 from benchmarks.running import temporary_cluster
-from latentgate_models.checkpoint import DEMO
 
 SIZE = {"num_layers": 7, "num_attention_heads": 8, "attention_head_dim": 64}
 SHAPE = {"caption_projection_dim": 512, "sample_size": 32, "pos_embed_max_size": 16}
 
 if __name__ == "__main__":
-    pipeline = StableDiffusion3Pipeline.from_pretrained(DEMO, text_encoder_3=None, tokenizer_3=None)
-    pipeline.set_progress_bar_config(disable=True)
-    torch.manual_seed(0)
-    pipeline.transformer = SD3Transformer2DModel.from_config(
-        pipeline.transformer.config, **SIZE | SHAPE
-    )
-    print(f"{pipeline.transformer.num_parameters() / 1e6:.0f}M parameters")
 
     def theirs(requests: Requests) -> list[bytes]:
         [request], file = requests, io.BytesIO()
@@ -35,10 +26,8 @@ if __name__ == "__main__":
         return [file.getvalue()]
 
     with temporary_cluster() as cluster:
-        pipeline.save_pretrained(folder := cluster.folder / "model")
-        (folder / "generation_config.json").write_bytes(
-            (DEMO / "generation_config.json").read_bytes()
-        )
+        pipeline = save_variant(folder := cluster.folder / "model", **SIZE | SHAPE)
+        print(f"{pipeline.transformer.num_parameters() / 1e6:.0f}M parameters")
         server = cluster.serve("--model", folder, "--redis-url", cluster.redis().url)
 
         def ours(requests: Requests) -> list[bytes]:

@@ -1,10 +1,7 @@
-"""Previews and tiled decoding on a real VAE: python -m benchmarks.image_vae"""
+"""Previews and tiling on a real VAE: python -m benchmarks.image_vae"""
 
 import multiprocessing
-import resource
-import time
-from collections.abc import Callable
-from typing import Any
+import os
 
 import numpy as np
 import torch
@@ -12,44 +9,46 @@ import typer
 from diffusers import AutoencoderKL
 from torch import Tensor
 
+from benchmarks.running import peak_mb, timed
 from latentgate_models.checkpoint import locate
+from latentgate_models.image import codec as codecs
 from latentgate_models.image import files
 from latentgate_models.image.codec import Vae
-from latentgate_models.image.tiling import decode_in_tiles
 from tests.image.drawing import scene
 
 
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    began = time.perf_counter()
-    return work(), time.perf_counter() - began
+def picture(side: int) -> Tensor:
+    return torch.from_numpy(scene(side, side)).permute(2, 0, 1)[None] / 127.5 - 1
 
 
 def load(side: int) -> tuple[Vae, Tensor]:
     """A small picture's latents are repeated, so that encoding does not set the peak of memory."""
     codec = Vae(AutoencoderKL.from_pretrained(locate("stabilityai/sd-vae-ft-mse")))
-    picture = torch.from_numpy(scene(128, 128)).permute(2, 0, 1)[None] / 127.5 - 1
-    return codec, codec.encode(picture).tile(side // 128, side // 128)
+    return codec, codec.encode(picture(128)).tile(side // 128, side // 128)
 
 
 @torch.inference_mode()
-def decode(side: int, tiled: bool) -> tuple[np.ndarray, float, float]:
-    """Pixels, seconds, and the gigabytes that decoding added to this process's peak."""
+def measure(direction: str, side: int, tiled: bool) -> tuple[np.ndarray, float, float]:
+    """The result, seconds, and the gigabytes that it added to this process's peak."""
     codec, latents = load(side)
-    raw = latents / codec.vae.config.scaling_factor
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    pixels, seconds = timed(
-        lambda: decode_in_tiles(codec.vae, raw) if tiled else codec.vae.decode(raw).sample
-    )
-    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return pixels.clamp(-1, 1).numpy(), seconds, grown / 2**20
+    codecs.WHOLE_PIXELS = 0 if tiled else side**2
+    given = latents if direction == "decode" else picture(side)
+    before = peak_mb(os.getpid())
+    result, seconds = timed(getattr(codec, direction), given)
+    return result.numpy(), seconds, (peak_mb(os.getpid()) - before) / 1024
 
 
-def main(side: int = 1024) -> None:
+def main(side: int = 1024, direction: str = "decode") -> None:
+    """`direction` is decode or encode."""
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        whole, tiled = (pool.apply(decode, (side, each)) for each in (False, True))
+        whole, tiled = (pool.apply(measure, (direction, side, each)) for each in (False, True))
     for name, (_, seconds, gigabytes) in {"whole": whole, "tiled": tiled}.items():
         print(f"{side} px {name}: {seconds:.1f} s, {gigabytes:.2f} GB")
-    print(f"tiled against whole: {10 * np.log10(4 / np.mean((whole[0] - tiled[0]) ** 2)):.1f} dB")
+    error = np.mean((whole[0] - tiled[0]) ** 2)
+    if direction == "encode":
+        print(f"tiled against whole: {np.sqrt(error) / whole[0].std():.2%} of the latents' spread")
+        return
+    print(f"tiled against whole: {10 * np.log10(4 / error):.1f} dB")
 
     with torch.inference_mode():
         codec, latents = load(side)

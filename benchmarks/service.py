@@ -1,21 +1,26 @@
-"""The gateway and Redis under a scripted engine: `python -m benchmarks.service`."""
+"""The gateway and Redis under a scripted engine: `python -m benchmarks.service [PART]...`."""
 
 import asyncio
 import json
+import random
 import resource
 import signal
 import time
+from asyncio import StreamReader, StreamWriter
+from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from itertools import pairwise
 from statistics import median
 
 import psutil
 
-from benchmarks.running import temporary_cluster
-from tests.processes import Cluster, Server, eventually
+from benchmarks.running import peak_mb, run_parts, timed
+from latentgate.broker.redis import PREFIX
+from tests.processes import Cluster, Process, Server, eventually
 from tests.scripted import counted
 
 BODY = {"model": "counter", "prompt": "go", "seed": 7, "stream": True}
+CHAT, ASK = "/v1/chat/completions", {"messages": [{"role": "user", "content": "go"}]}
 
 
 def first_token(gateway: Server) -> float:
@@ -32,16 +37,21 @@ def first_token(gateway: Server) -> float:
     return median(times)
 
 
+async def post(gateway: Server, path: str, body: object) -> tuple[StreamReader, StreamWriter]:
+    """A bare client, since a real one would take more of the cores than the gateway does."""
+    text = json.dumps(body)
+    reader, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
+    writer.write(f"POST {path} HTTP/1.0\r\ncontent-length: {len(text)}\r\n\r\n{text}".encode())
+    return reader, writer
+
+
 async def many_streams(gateway: Server, count: int, tokens: int) -> tuple[int, int]:
     """How many were right, and the most that were mid-stream at once."""
-    body = json.dumps(BODY | {"max_tokens": tokens})
-    request = f"POST /v1/completions HTTP/1.0\r\ncontent-length: {len(body)}\r\n\r\n{body}"
     open_now = most = 0
 
     async def stream() -> bool:
         nonlocal open_now, most
-        reader, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
-        writer.write(request.encode())
+        reader, writer = await post(gateway, "/v1/completions", BODY | {"max_tokens": tokens})
         await reader.readuntil(b"id: 2-1\n")
         open_now += 1
         most = max(most, open_now)
@@ -79,6 +89,76 @@ def load(cluster: Cluster) -> None:
             print(f"{right} of 2000 streams were right; {most} were open at once")
 
 
+async def chats(gateway: Server, at_once: int, lengths: list[int]) -> None:
+    body, left = BODY | ASK, iter(lengths)
+
+    async def in_turn() -> None:
+        for tokens in left:
+            reader, writer = await post(gateway, CHAT, body | {"max_tokens": tokens})
+            assert (await reader.read()).count(b"data: {") == 1 + tokens
+            writer.close()
+
+    await asyncio.gather(*(in_turn() for _ in range(at_once)))
+
+
+def busy(process: Process) -> float:
+    return sum(psutil.Process(process.popen.pid).cpu_times()[:2])
+
+
+def carry(cluster: Cluster) -> None:
+    """What a token and a request cost each process. One core carries the inverse of that."""
+    redis = cluster.redis("--appendonly", "yes")
+    gateway = cluster.gateway(redis.url)
+    lengths = random.Random(0).choices(range(64, 449), k=1280)  # so that jobs come and go
+    for name, pace, at_once, own in (
+        ("16 streams at a CPU's pace", 0.02, 16, [length // 4 for length in lengths[:32]]),
+        ("256 streams at a GPU's pace", 0.004, 256, lengths[:768]),
+        ("256 streams, flat out", 0, 256, lengths),
+        ("one-token requests, 64 at once", 0, 64, [1] * 2500),
+    ):
+        options = {"module": "tests.scripted", "env": {"PACE": str(pace)}}
+        worker = cluster.worker(redis.url, "counter", "--max-sequences", 256, **options)
+        gateway.wait_for_workers("counter")
+        asyncio.run(chats(gateway, 1, [1]))
+        roles = {"worker": worker, "Redis": redis, "gateway": gateway}
+        spent = {role: -busy(process) for role, process in roles.items()}
+        _, seconds = timed(asyncio.run, chats(gateway, at_once, own))
+        count = sum(own)
+        costs = (f"{role} {(spent[role] + busy(p)) / count * 1e6:.1f}" for role, p in roles.items())
+        print(f"{name}: {count / seconds:.0f} a second; CPU µs for each: {', '.join(costs)}")
+        worker.stop()
+
+
+def replies(cluster: Cluster) -> None:
+    """Long logs: what a whole reply and a poll take, and how long they hold up other callers."""
+    redis = cluster.redis()
+    gateway = cluster.gateway(redis.url)
+    worker = cluster.worker(redis.url, "counter", module="tests.scripted", env={"PACE": "0"})
+    gateway.wait_for_workers("counter")
+    for tokens, top in (100, 0), (20_000, 0), (2000, 20), (20_000, 20):
+        body = ASK | {"max_tokens": tokens, "logprobs": top > 0, "top_logprobs": top}
+        job = gateway.http.post(CHAT, json=body | {"background": True}).headers["location"]
+        gateway.http.get(f"{job}/events")
+        waits = []
+        with ThreadPoolExecutor() as pool:
+            reply = pool.submit(timed, gateway.http.get, job)
+            while not (waits and reply.done()):
+                waits.append(timed(gateway.http.get, "/health")[1])
+                time.sleep(0.005)
+        response, seconds = reply.result()
+        print(
+            f"{tokens} tokens, {top} top logprobs: {len(response.content) / 1e6:.2f} MB in "
+            f"{seconds * 1e3:.0f} ms; others wait up to {max(waits) * 1e3:.0f} ms; "
+            f"the gateway's peak is {peak_mb(gateway.popen.pid)} MB"
+        )
+    endless = ASK | {"max_tokens": 10**7, "background": True}
+    job = gateway.http.post(CHAT, json=endless).headers["location"]
+    eventually(lambda: redis.client.xlen(f"{PREFIX}log:{job.rpartition('/')[2]}") > 20_000)
+    worker.stop()
+    poll = median(timed(gateway.http.get, job)[1] for _ in range(21))
+    print(f"a poll of an unfinished job with over 20,000 tokens: {poll * 1e3:.1f} ms")
+
+
 def takeover(cluster: Cluster) -> None:
     redis = cluster.redis()
     gateway = cluster.gateway(redis.url, "--model", "counter")
@@ -97,6 +177,4 @@ def takeover(cluster: Cluster) -> None:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
-    for part in load, takeover:
-        with temporary_cluster() as started:
-            part(started)
+    run_parts(load, carry, replies, takeover)

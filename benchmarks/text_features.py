@@ -1,21 +1,25 @@
-"""What each text feature costs, through HTTP and Redis: `python -m benchmarks.text_features`."""
+"""What each text feature costs, through HTTP: `python -m benchmarks.text_features [PART]...`."""
 
-import sys
+import json
+import secrets
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from functools import partial
+from itertools import cycle, islice, product
 from pathlib import Path
 from statistics import median
 
-import psutil
 from peft import LoraConfig, get_peft_model
 
-from benchmarks.running import temporary_cluster
-from latentgate.bench import WORKLOADS, Target, Workload, prose
+from benchmarks.running import ask, in_turn, peak_mb, run_parts, timed, worker_of
+from latentgate.bench import FIRST_TOKEN, WORKLOADS, Target, Workload, prose
+from latentgate_models.checkpoint import locate
 from tests.processes import SMOL, Cluster, Server
 from tests.text.checkpoints import oracle
 
 ROUNDS = 3
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 BATCH = WORKLOADS["batch"]
 NOTE = {"type": "object", "properties": {"topic": {"type": "string"}, "words": {"type": "integer"}}}
 NOTE["required"] = list(NOTE["properties"])
@@ -65,27 +69,18 @@ def features(cluster: Cluster) -> None:
 
 def interfaces(cluster: Cluster) -> None:
     """16 requests at once, by every way in."""
+    bodies = [
+        {"prompt": f"{seed}.", "seed": seed, "max_tokens": 128, "ignore_eos": True}
+        for seed in range(16)
+    ]
     for transport in "Redis", "local":
         server = serve(cluster) if transport == "Redis" else cluster.serve("--model", SMOL)
         for name in "stream", "whole", "background":
             start = time.perf_counter()
             with ThreadPoolExecutor(16) as pool:
-                list(pool.map(ask, [server] * 16, [name] * 16, range(16)))
+                list(pool.map(partial(ask, server, "/v1/completions", name), bodies))
             print(f"{transport}, {name}: {16 * 128 / (time.perf_counter() - start):.0f} tokens/s")
         server.stop()
-
-
-def ask(server: Server, interface: str, seed: int) -> None:
-    body = {
-        "prompt": f"{seed}.",
-        "seed": seed,
-        "max_tokens": 128,
-        "ignore_eos": True,
-        interface: True,
-    }
-    response = server.http.post("/v1/completions", json=body).raise_for_status()
-    if interface == "background":
-        server.http.get(f"{response.headers['location']}/events").raise_for_status()
 
 
 def sizes(cluster: Cluster) -> None:
@@ -94,7 +89,7 @@ def sizes(cluster: Cluster) -> None:
     server = serve(cluster)
     print(f"warm start: {time.perf_counter() - start:.1f} s")
     target, words = Target(server.url), prose()
-    worker = max(psutil.Process(server.popen.pid).children(), key=lambda p: p.memory_info().rss)
+    worker = worker_of(server)
     print(f"worker, with its 1024 MB KV cache: {worker.memory_info().rss >> 20} MB")
     with ThreadPoolExecutor() as pool:
         stream = pool.submit(target.chat, "Tell a story.", 400)
@@ -102,8 +97,8 @@ def sizes(cluster: Cluster) -> None:
         target.chat(" ".join(islice(words, 1900)), 1)
     print(f"longest pause while a long prompt arrives: {stream.result().longest_pause:.2f} s")
     for name, workload in {
-        "3 words, 1 token": Workload(1, 20, 3, 1, unit=WORKLOADS["long"].unit),
-        "5,500 words": Workload(1, 1, 5500, 1, unit=WORKLOADS["long"].unit),
+        "3 words, 1 token": Workload(1, 20, 3, 1, unit=FIRST_TOKEN),
+        "5,500 words": Workload(1, 1, 5500, 1, unit=FIRST_TOKEN),
         "one stream of 1,280 tokens": Workload(1, 1, 30, 1280),
         "batch x 10: 160 at once": Workload(160, 320, 100, 64),
     }.items():
@@ -116,12 +111,100 @@ def sizes(cluster: Cluster) -> None:
     )
 
 
-def serve(cluster: Cluster, *arguments: str) -> Server:
-    return cluster.serve("--model", SMOL, "--redis-url", cluster.redis().url, *arguments)
+def record(fields: int) -> dict[str, object]:
+    """A schema that no earlier request has had."""
+    names = [f"f{secrets.token_hex(3)}" for _ in range(fields)]
+    return {"type": "object", "properties": dict.fromkeys(names, NOTE), "required": names}
+
+
+def inputs(cluster: Cluster) -> None:
+    """What comes before the model: checking, grammars, the template and the tokenizer."""
+    server, words = serve(cluster), prose()
+
+    def schema(fields: int) -> None:
+        shape = {"type": "json_schema", "json_schema": {"schema": record(fields)}}
+        Target(server.url, SMOL, extra={"response_format": shape}).chat("Go.", 32)
+
+    def tools(count: int) -> None:
+        listed = [{"function": {"name": f"t{i}", "parameters": record(1)}} for i in range(count)]
+        body = {"messages": [{"role": "user", "content": "Go."}], "tools": listed}
+        body |= {"tool_choice": "required", "max_tokens": 1, "stream": True}
+        with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
+            response.raise_for_status()  # the headers come once the job is prepared
+
+    def chat(turns: int) -> None:
+        roles = islice(cycle(["user", "assistant"]), turns)
+        messages = [{"role": role, "content": " ".join(islice(words, 8))} for role in roles]
+        server.http.post("/tokenize", json={"messages": messages}).raise_for_status()
+
+    for case, meaning, counts in (
+        (schema, "32 tokens under a schema of {} fields", (1, 10, 100, 1000)),
+        (chat, "/tokenize of {} messages", (10, 100, 1000, 10_000)),
+        (tools, "preparing {} tools", (1, 10, 100)),
+    ):
+        for count in counts:
+            [seconds] = in_turn({"": partial(case, count)}).values()
+            print(f"{meaning.format(count)}: {seconds * 1e3:.0f} ms")
+    filling = {"prompt": "Go.", "n": 128, "max_tokens": 200, "ignore_eos": True}
+    ask(server, "/v1/completions", "whole", filling | {"max_tokens": 1})
+    server.http.post("/v1/completions", json=filling | {"background": True})
+    time.sleep(1)
+    print(f"/tokenize on a full worker: {median(timed(chat, 1)[1] for _ in range(5)):.2f} s")
+
+
+def draft(cluster: Cluster) -> None:
+    options = "--context-length", 1024, "--kv-cache-mb", 512
+    servers = {
+        "default": serve(cluster, *options, model=LARGE),
+        "--draft-model": serve(cluster, *options, "--draft-model", SMOL, model=LARGE),
+    }
+    questions = "Why is the sky blue?", "Write quicksort in Python.", "Tell me a story."
+    for temperature, (name, server) in product((0, 0.7), servers.items()):
+        target = Target(server.url, extra={"temperature": temperature, "seed": 1})
+        seconds = sum(timed(target.chat, question, 48)[1] for question in questions)
+        print(f"temperature {temperature}, {name}: {3 * 48 / seconds:.1f} tokens/s")
+
+
+def unbatched(cluster: Cluster) -> None:
+    """SmolLM2 itself, sent down that route by a dynamic RoPE that these lengths never reach."""
+    folder = shutil.copytree(locate(SMOL), cluster.folder / "model")
+    config = json.loads((folder / "config.json").read_bytes())
+    config["rope_scaling"] = {"rope_type": "dynamic", "factor": 2.0}
+    (folder / "config.json").write_text(json.dumps(config))
+    servers, words = {"native": serve(cluster), "unbatched": serve(cluster, model=folder)}, prose()
+    for name, workload in {
+        "one stream of 64 tokens": Workload(1, 2, 30, 64),
+        "one of 640": Workload(1, 1, 30, 640),
+        "4 at once": Workload(4, 4, 30, 64),
+        "190 words": Workload(1, 2, 190, 1, unit=FIRST_TOKEN),
+        "1,900 words": Workload(1, 1, 1900, 1, unit=FIRST_TOKEN),
+    }.items():
+        for route, server in servers.items():
+            figure = Target(server.url).measure(workload, words)
+            print(f"{name}, {route}: {figure:.2f} {workload.unit}")
+    print({route: f"peak {peak_mb(worker_of(each).pid)} MB" for route, each in servers.items()})
+
+
+def diffusion(cluster: Cluster) -> None:
+    """At 4 steps for each block of 32."""
+    server, words = serve(cluster, model="FacebookAI/roberta-base"), prose()
+    for name, (lengths, tokens) in {
+        "30 words, 32 tokens": ([30], 32),
+        "300 words": ([300], 32),
+        "320 tokens": ([30], 320),
+        "8 prompts": ([30] * 8, 32),
+        "80 prompts": ([30] * 80, 32),
+        "one of 300 words among 7 of 30": ([300] + [30] * 7, 32),
+    }.items():
+        body = {"max_tokens": tokens, "ignore_eos": True, "num_inference_steps": 4}
+        body["prompt"] = [" ".join(islice(words, length)) for length in lengths]
+        _, seconds = timed(ask, server, "/v1/completions", "whole", body)
+        print(f"{name}: {len(lengths) * tokens / seconds:.0f} tokens/s")
+
+
+def serve(cluster: Cluster, *arguments: object, model: object = SMOL) -> Server:
+    return cluster.serve("--model", model, "--redis-url", cluster.redis().url, *arguments)
 
 
 if __name__ == "__main__":
-    for part in features, interfaces, sizes:
-        if part.__name__ in sys.argv or len(sys.argv) == 1:
-            with temporary_cluster() as started:
-                part(started)
+    run_parts(features, interfaces, sizes, inputs, draft, unbatched, diffusion)
