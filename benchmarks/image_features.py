@@ -38,6 +38,12 @@ def serve(cluster: Cluster, model: object = "demo") -> Server:
     return cluster.serve("--model", model, "--redis-url", cluster.redis().url)
 
 
+def serve_wide(cluster: Cluster) -> Server:
+    """`demo` itself makes only 32 px."""
+    save_variant(cluster.folder / "wide", pos_embed_max_size=40)
+    return serve(cluster, cluster.folder / "wide")
+
+
 def features(cluster: Cluster) -> None:
     """16 requests at once."""
     draw, image = partial(drawing, serve(cluster)), {"image": encoded(scene())}
@@ -61,8 +67,7 @@ def interfaces(cluster: Cluster) -> None:
 
 
 def sizes(cluster: Cluster) -> None:
-    save_variant(cluster.folder / "wide", pos_embed_max_size=40)  # `demo` makes only 32 px
-    server, wide = serve(cluster), serve(cluster, cluster.folder / "wide")
+    server, wide = serve(cluster), serve_wide(cluster)
     draw = partial(drawing, server, 1)
     photo = partial(draw, size="32x32", strength=1)
     report(
@@ -84,9 +89,23 @@ def sizes(cluster: Cluster) -> None:
     print(f"peak MB: worker {peak_mb(worker_of(server).pid)}, gateway {peak_mb(server.popen.pid)}")
 
 
+def stored(cluster: Cluster) -> None:
+    """Reading a job back."""
+    http, usual = serve_wide(cluster).http, {"prompt": "a", "steps": 1, "size": "320x320"}
+    cases = {}
+    for n in 1, 16:
+        reply = http.post("/v1/images/generations", json=usual | {"n": n, "response_format": "url"})
+        cases[f"one URL of {n}"] = partial(http.get, reply.json()["data"][0]["url"])
+    files = {"image": encoded(scene(1500, 1500), compress_level=0)}
+    form = usual | {"size": "32x32", "background": True}
+    job = http.post("/v1/images/edits", data=form, files=files).headers["location"]
+    http.get(f"{job}/events")
+    report(cases | {"a poll of an edit of 7 MB": partial(http.get, job)}, 9)
+
+
 def photograph(width: int, height: int) -> bytes:
     return encoded(Image.fromarray(scene()).resize((width, height)), "JPEG")
 
 
 if __name__ == "__main__":
-    run_parts(features, interfaces, sizes)
+    run_parts(features, interfaces, sizes, stored)

@@ -15,4 +15,3 @@ def settle() -> None:
     """Call when start-up is over."""
     trim()
     gc.freeze()  # the libraries' objects would make each full collection a pause in every stream
-    gc.set_threshold(10_000)  # a large batch's events outnumber the usual 700, and hold no cycles

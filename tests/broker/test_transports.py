@@ -53,6 +53,12 @@ def test_a_job_from_start_to_end(transport):
     assert transport.find("a") is None
 
 
+def test_gateways_find_the_outline_and_workers_the_job(transport):
+    transport.submit(Ticket("a", "org/m", "", "job", "reply", 60, 60, 60, "outline"), 1)
+    assert transport.find("a") == ("outline", "reply")
+    assert claim(transport).job == "job"
+
+
 def test_a_repeated_append_writes_once_and_a_gap_is_refused(transport):
     submit(transport, "a")
     claim(transport)

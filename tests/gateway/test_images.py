@@ -299,9 +299,20 @@ def test_a_url_serves_the_picture_to_whoever_has_it(server):
     fetched = httpx2.get(url)
     assert fetched.headers["content-type"] == "image/webp"
     assert fetched.content == content(generate(server, n=2, output_format="webp").data[1])
+    assert httpx2.get(url.partition("?")[0]).content == fetched.content  # as streams give it
     job, secret, name = url.rsplit("/", 2)
     for wrong in (f"{job}/é/{name}", f"{job}/{secret}/2.webp", f"{job}0/{secret}/{name}"):
         assert httpx2.get(wrong).status_code == 404
+
+
+def test_an_edit_in_the_background_has_the_same_result(server):
+    upload = encoded(scene())
+    form = QUICK | {"prompt": PROMPT, "background": True}
+    job = server.http.post("/v1/images/edits", data=form, files={"image": upload})
+    path, direct = job.headers["location"], edit(server, upload)
+    assert "event: image_edit.completed" in server.http.get(f"{path}/events").text
+    result = ImagesResponse(**server.http.get(path).json()["result"])
+    assert (result.data, result.usage) == (direct.data, direct.usage)
 
 
 @pytest.fixture(scope="module")

@@ -5,38 +5,34 @@ from latentgate_models.image import codec as codecs
 from latentgate_models.image import tiling
 
 
+def in_tiles(monkeypatch, run, widest_layer):
+    """What `run` gives in tiles, having checked that they are small."""
+    heights = []
+    with (
+        monkeypatch.context() as patch,
+        widest_layer.register_forward_hook(lambda _, __, output: heights.append(output.shape[2])),
+    ):
+        patch.setattr(codecs, "WHOLE_PIXELS", 100 * 100)
+        patch.setattr(tiling, "TILE", 8 * 300 * 15)
+        tiled = run()
+    assert max(heights) < 20
+    return tiled
+
+
 @pytest.mark.parametrize("name", ["sd3", "klein"])
 @torch.inference_mode()
-def test_a_large_image_is_decoded_in_bounded_pieces(family, monkeypatch, name):
+def test_a_large_image_is_decoded_and_encoded_in_bounded_pieces(family, monkeypatch, name):
     codec = family(name).engine.family.codec
     torch.manual_seed(0)
-    latents = torch.randn(2, *codec.shape((300, 100)))
-    whole, heights = codec.decode(latents), []
-    monkeypatch.setattr(codecs, "WHOLE_PIXELS", 100 * 100)
-    monkeypatch.setattr(tiling, "TILE", 8 * 300 * 15)
-    last = codec.vae.decoder.conv_out
-    with last.register_forward_hook(lambda _, inputs, output: heights.append(output.shape[2])):
-        tiled = codec.decode(latents)
-    assert max(heights) < 20
+    latents, pixels = torch.randn(2, *codec.shape((300, 100))), torch.randn(2, 3, 100, 300)
+    whole = codec.decode(latents)
+    tiled = in_tiles(monkeypatch, lambda: codec.decode(latents), codec.vae.decoder.conv_out)
     assert (tiled - whole).std() < 0.02 * whole.std()
     assert codec.preview(latents).shape == (2, 3, 50, 150)
-    monkeypatch.undo()
     assert torch.equal(codec.decode(latents), whole)
 
-
-@pytest.mark.parametrize("name", ["sd3", "klein"])
-@torch.inference_mode()
-def test_a_large_upload_is_encoded_in_bounded_pieces(family, monkeypatch, name):
-    codec = family(name).engine.family.codec
-    torch.manual_seed(0)
-    pixels = torch.randn(2, 3, 100, 300)
-    whole, heights = codec.encode(pixels), []
-    monkeypatch.setattr(codecs, "WHOLE_PIXELS", 100 * 100)
-    monkeypatch.setattr(tiling, "TILE", 8 * 300 * 15)
-    first = codec.vae.encoder.conv_in
-    with first.register_forward_hook(lambda _, inputs, output: heights.append(output.shape[2])):
-        tiled = codec.encode(pixels)
-    assert max(heights) < 20
+    whole = codec.encode(pixels)
+    tiled = in_tiles(monkeypatch, lambda: codec.encode(pixels), codec.vae.encoder.conv_in)
     assert (tiled - whole).abs().max() < 0.05 * whole.std()
 
 

@@ -92,7 +92,7 @@ def unmask(model, before, count, after, steps):
 
 def test_a_batch_unmasks_by_confidence_block_by_block(bert):
     model, tokenizer, engine = bert
-    asked = [([5, 6, 7], 40, 5), ([9] * 30, 7, 32), ([8], 33, 1)]
+    asked = [([5, 6, 7], 40, 5), ([9] * 30, 7, 32), ([8], 33, 1), ([7] * 150, 9, 3)]
     jobs = [
         job(str(n), before, n, suffix="a b", num_inference_steps=steps)
         for before, n, steps in asked

@@ -74,7 +74,7 @@ class LocalTransport:
 
     def find(self, job_id: str) -> tuple[str, str] | None:
         record = self._jobs.get(job_id)
-        return (record.ticket.job, record.ticket.reply) if record else None
+        return (record.ticket.outline or record.ticket.job, record.ticket.reply) if record else None
 
     def read(self, cursors: Sequence[tuple[str, int]], limit: int) -> list[list[str] | None]:
         with self._lock:

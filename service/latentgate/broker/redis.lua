@@ -65,10 +65,11 @@ local function release(id, blame)
 end
 
 function op.submit(ticket, limit)
-  local id, queue, tenant, job, reply, deadline, patience, keep = unpack(ticket)
+  local id, queue, tenant, job, reply, deadline, patience, keep, outline = unpack(ticket)
   if call('ZCARD', key('waiting', queue, tenant)) >= limit then return 0 end
   call('HSET', key('job', id), 'queue', queue, 'tenant', tenant, 'job', job, 'reply', reply,
     'since', now, 'deadline', now + deadline, 'patience', patience, 'keep', keep, 'crashes', 0)
+  if outline ~= '' then call('HSET', key('job', id), 'outline', outline) end
   call('SADD', key('open', queue), id)
   call('ZADD', key('due'), now + math.min(deadline, patience), id)
   enqueue(id)
@@ -76,8 +77,8 @@ function op.submit(ticket, limit)
 end
 
 function op.find(id)
-  local job, reply = fields(id, 'job', 'reply')
-  return job and {job, reply}
+  local outline, reply = fields(id, 'outline', 'reply')
+  return reply and {outline or fields(id, 'job'), reply}
 end
 
 function op.read(cursors, limit)

@@ -27,6 +27,7 @@ class Ticket(NamedTuple):
     deadline: float  # it is overdue after this long
     patience: float  # or after this long without a `touch`
     keep: float  # once ended, it is erased after this long without a `touch`
+    outline: str = ""  # a smaller `job` that is enough for gateways
 
 
 class Claim(NamedTuple):
@@ -57,7 +58,7 @@ class Transport(Protocol):
         """Queue a job, unless its tenant already has `limit` waiting in that queue."""
 
     def find(self, job_id: str) -> tuple[str, str] | None:
-        """A ticket's `job` and `reply`."""
+        """A ticket's `outline`, or failing that its `job`, and its `reply`."""
 
     def read(self, cursors: Sequence[tuple[str, int]], limit: int) -> list[list[str] | None]:
         """For each (id, number), up to `limit` later events, or `None` if there is no such job."""

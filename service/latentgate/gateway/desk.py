@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import Depends, Response
 from fastapi import Request as HttpRequest
+from msgspec import structs
 from pydantic import Field
 from typing_extensions import TypedDict
 
@@ -83,6 +84,7 @@ class Desk:
             deadline=settings.job_timeout,
             patience=settings.job_timeout if body.background else settings.resume_window,
             keep=settings.result_ttl if body.background or keep else settings.resume_window,
+            outline=_outline(job),
         )
         observe = self.metrics.observer(job)
         if not await self.dispatcher.submit(ticket, settings.max_queue):
@@ -96,6 +98,14 @@ class Desk:
         return Delivery(
             self.dispatcher, job, reply, body.stream, settings.keep_alive, None, observe
         )
+
+
+def _outline(job: Job) -> str:
+    """An edit without its files, which every poll would otherwise fetch."""
+    if not (isinstance(job.request, ImageRequest) and job.request.image):
+        return ""
+    request = structs.replace(job.request, image=b"", mask=None)
+    return wire.encode(structs.replace(job, request=request))
 
 
 def describe(job: Job, status: str) -> dict[str, object]:

@@ -71,11 +71,12 @@ class ImageReply(Reply, tag="image"):
         yield Frame({"type": name, "index": event.index, "created_at": job.created, **fields}, name)
 
     def whole(self, job: Job, log: Sequence[Event]) -> Images:
+        places = {event.index: at for at, event in enumerate(log) if isinstance(event, Picture)}
         pictures = sorted((e for e in log if isinstance(e, Picture)), key=lambda each: each.index)
         return Images(
             created=job.created,
             model=job.model,
-            data=[self._image(job, picture) for picture in pictures],
+            data=[self._image(job, each, f"?after={places[each.index]}") for each in pictures],
             size=spell(pictures[0].size),
             output_format=_request(job).output_format,
             background="opaque",
@@ -89,12 +90,12 @@ class ImageReply(Reply, tag="image"):
                 return event.data, f"image/{_request(job).output_format}"
         return None
 
-    def _image(self, job: Job, picture: Picture) -> Image:
+    def _image(self, job: Job, picture: Picture, query: str = "") -> Image:
         image = Image(seed=picture.seed)
         if self.files is None:
             image["b64_json"] = picture.data
         else:
-            image["url"] = f"{self.files}/{job.id}/{self.secret}/{_file_name(job, picture)}"
+            image["url"] = f"{self.files}/{job.id}/{self.secret}/{_file_name(job, picture)}{query}"
         cuts = {"prompt": picture.truncated, "negative_prompt": picture.truncated_negative}
         if made := {param: cut for param, cut in cuts.items() if cut is not None}:
             image["truncated"] = made

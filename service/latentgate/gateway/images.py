@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
-from fastapi import APIRouter, Depends, Form, Request, Response, UploadFile
+from fastapi import APIRouter, Depends, Form, Query, Request, Response, UploadFile
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
 from latentgate.broker import wire
@@ -127,14 +127,25 @@ async def edit_image(
     response_class=Response,
     responses={200: {"content": {"image/*": {}}}},
 )
-async def image_file(desk: CallersDesk, job_id: str, secret: str, name: str) -> Response:
+async def image_file(
+    desk: CallersDesk,
+    job_id: str,
+    secret: str,
+    name: str,
+    after: Annotated[
+        int | None, Query(ge=0, lt=2**31, description="Spares reading the job's other images.")
+    ] = None,
+) -> Response:
     """What a reply's `url` points to, for as long as its job's result is kept."""
-    if found := await desk.dispatcher.find(job_id):
+    dispatcher = desk.dispatcher
+    if found := await dispatcher.find(job_id):
         with suppress(msgspec.ValidationError):  # the job of another endpoint
             reply = msgspec.json.decode(found[1], type=ImageReply)
             if reply.secret and secrets.compare_digest(reply.secret.encode(), secret.encode()):
-                job, log = wire.decode_job(found[0]), await desk.dispatcher.log(job_id)
-                if file := reply.file(job, log, name):
+                log = await (
+                    dispatcher.log(job_id) if after is None else dispatcher.page(job_id, after, 1)
+                )
+                if file := reply.file(wire.decode_job(found[0]), log, name):
                     return Response(
                         file[0], media_type=file[1], headers={"cache-control": "private"}
                     )
