@@ -74,7 +74,7 @@ class LocalTransport:
 
     def find(self, job_id: str) -> tuple[str, str] | None:
         record = self._jobs.get(job_id)
-        return (record.ticket.job, record.ticket.reply) if record else None
+        return (record.ticket.outline or record.ticket.job, record.ticket.reply) if record else None
 
     def read(self, cursors: Sequence[tuple[str, int]], limit: int) -> list[list[str] | None]:
         with self._lock:
@@ -82,6 +82,10 @@ class LocalTransport:
                 self._jobs[job_id].log[after : after + limit] if job_id in self._jobs else None
                 for job_id, after in cursors
             ]
+
+    def latest(self, job_id: str) -> str | None:
+        record = self._jobs.get(job_id)
+        return record.log[-1] if record and record.log else None
 
     def touch(self, job_ids: Sequence[str]) -> None:
         with self._lock:
@@ -117,12 +121,12 @@ class LocalTransport:
         with self._lock:
             return sum(map(len, self._waiting[queue].values())), len(self._held[queue])
 
-    def claim(self, queue: str, token: str, lease: float) -> Claim | None:
+    def claim(self, queue: str, token: str, lease: float, prefix: str = "") -> Claim | None:
         with self._lock:
             lanes = self._waiting[queue]
-            if not lanes:
+            tenant = next((each for each in lanes if each.startswith(prefix)), None)
+            if tenant is None:
                 return None
-            tenant = next(iter(lanes))
             lane = lanes[tenant] = lanes.pop(tenant)  # to the back of the line
             record = self._jobs[min(lane, key=lane.__getitem__)]
             self._withdraw(record)

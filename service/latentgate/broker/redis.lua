@@ -65,10 +65,11 @@ local function release(id, blame)
 end
 
 function op.submit(ticket, limit)
-  local id, queue, tenant, job, reply, deadline, patience, keep = unpack(ticket)
+  local id, queue, tenant, job, reply, deadline, patience, keep, outline = unpack(ticket)
   if call('ZCARD', key('waiting', queue, tenant)) >= limit then return 0 end
   call('HSET', key('job', id), 'queue', queue, 'tenant', tenant, 'job', job, 'reply', reply,
     'since', now, 'deadline', now + deadline, 'patience', patience, 'keep', keep, 'crashes', 0)
+  if outline ~= '' then call('HSET', key('job', id), 'outline', outline) end
   call('SADD', key('open', queue), id)
   call('ZADD', key('due'), now + math.min(deadline, patience), id)
   enqueue(id)
@@ -76,8 +77,8 @@ function op.submit(ticket, limit)
 end
 
 function op.find(id)
-  local job, reply = fields(id, 'job', 'reply')
-  return job and {job, reply}
+  local outline, reply = fields(id, 'outline', 'reply')
+  return reply and {outline or fields(id, 'job'), reply}
 end
 
 function op.read(cursors, limit)
@@ -85,6 +86,11 @@ function op.read(cursors, limit)
     cursors[i] = call('EXISTS', key('job', cursor[1])) == 1 and events(cursor[1], cursor[2], limit)
   end
   return cursors
+end
+
+function op.latest(id)
+  local entry = call('XREVRANGE', key('log', id), '+', '-', 'COUNT', 1)[1]
+  return entry and entry[2][2]
 end
 
 function op.touch(ids)
@@ -117,8 +123,14 @@ function op.backlog(queue)
   return {call('SCARD', key('open', queue)) - held, held}
 end
 
-function op.claim(queue, token, lease)
-  local tenant = call('ZRANGE', key('turns', queue), 0, 0)[1]
+local function next_tenant(queue, start)
+  for _, tenant in ipairs(call('ZRANGE', key('turns', queue), 0, start == '' and 0 or -1)) do
+    if tenant:sub(1, #start) == start then return tenant end
+  end
+end
+
+function op.claim(queue, token, lease, start)
+  local tenant = next_tenant(queue, start)
   if not tenant then return false end
   local id = call('ZRANGE', key('waiting', queue, tenant), 0, 0)[1]
   call('ZADD', key('turns', queue), now, tenant)

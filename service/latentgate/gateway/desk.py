@@ -8,12 +8,13 @@ from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import Depends, Response
 from fastapi import Request as HttpRequest
+from msgspec import structs
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from latentgate.broker import wire
 from latentgate.broker.dispatcher import Dispatcher
-from latentgate.broker.transport import Ticket
+from latentgate.broker.transport import LIGHT, Ticket
 from latentgate.gateway.catalog import Catalog
 from latentgate.gateway.delivery import Delivery
 from latentgate.gateway.errors import Error
@@ -24,6 +25,7 @@ from latentgate.logs import about
 from latentgate.settings import HttpSettings
 from latentgate_models.contract import Job, Request, RequestError
 from latentgate_models.contract.image import ImageRequest
+from latentgate_models.contract.text import TokenizeRequest
 
 logger = logging.getLogger(__name__)
 
@@ -76,12 +78,13 @@ class Desk:
         ticket = Ticket(
             job.id,
             listing.queue,
-            job.tenant,
+            LIGHT + job.tenant if isinstance(request, TokenizeRequest) else job.tenant,
             wire.encode(job),
             wire.encode(reply),
             deadline=settings.job_timeout,
             patience=settings.job_timeout if body.background else settings.resume_window,
             keep=settings.result_ttl if body.background or keep else settings.resume_window,
+            outline=_outline(job),
         )
         observe = self.metrics.observer(job)
         if not await self.dispatcher.submit(ticket, settings.max_queue):
@@ -95,6 +98,14 @@ class Desk:
         return Delivery(
             self.dispatcher, job, reply, body.stream, settings.keep_alive, None, observe
         )
+
+
+def _outline(job: Job) -> str:
+    """An edit without its files, which every poll would otherwise fetch."""
+    if not (isinstance(job.request, ImageRequest) and job.request.image):
+        return ""
+    request = structs.replace(job.request, image=b"", mask=None)
+    return wire.encode(structs.replace(job, request=request))
 
 
 def describe(job: Job, status: str) -> dict[str, object]:
