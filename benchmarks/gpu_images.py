@@ -4,6 +4,7 @@ latentgate ends with PNG files. diffusers ends earlier, with pixels in memory.
 """
 
 import gc
+import time
 from typing import Any
 
 import diffusers as d
@@ -14,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.gpu import Bench
 from latentgate_models.image.engine import load_image_engine
+from latentgate_models.image.sizes import Size
 from tests.gpu.oracle import paint
 from tests.image import checkpoints
 from tests.image.drawing import job, pictures, pixels, run
@@ -94,11 +96,13 @@ def compare(bench: Bench, name: str) -> None:
     expected, flops = in_turn(bench, name, side, steps, rounds)
     gc.collect()  # two copies of FLUX would not fit
     torch.cuda.empty_cache()
+    began = time.perf_counter()
     engine = load_image_engine(bench.folder, device=bench.device)
+    bench.note(f"{name} start, s", time.perf_counter() - began)
 
-    def draw(number: int, count: int | None = None) -> list[bytes]:
+    def draw(number: int, count: int | None = None, size: Size = (side, side)) -> list[bytes]:
         jobs = [
-            job(prompt(number, i), id=str(i), seed=i, size=(side, side), num_inference_steps=n)
+            job(prompt(number, i), id=str(i), seed=i, size=size, num_inference_steps=n)
             for i, n in enumerate(steps[:count])
         ]
         return [pictures(log)[0].data for log in run(engine, *jobs)]
@@ -109,6 +113,9 @@ def compare(bench: Bench, name: str) -> None:
     seconds = bench.seconds(draw, rounds)
     bench.note(f"{name}, images/s", len(steps) / seconds)
     bench.note(f"{name}, TFLOP/s", flops * sum(steps) / seconds / 1e12)  # of the denoiser alone
+    odd = side * 3 // 4, side * 5 // 4  # it has no graph, and nothing has run at this size
+    first = bench.seconds(lambda _: draw(-2, 1, odd), rounds=1)
+    bench.note(f"{name} first image at {odd[0]}x{odd[1]}, s", first)
 
 
 def in_turn(

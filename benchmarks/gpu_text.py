@@ -1,6 +1,7 @@
 """The text parts of `benchmarks.gpu`. Tokens are drawn at temperature 1, with no speculation."""
 
 import gc
+import time
 from typing import Any, NamedTuple
 
 import torch
@@ -85,7 +86,9 @@ def engine(bench: Bench, name: str) -> None:
     ops = Ops()
     usual = Limits.usual(ops)
     limits = Limits(None, 16 * load.given + 64, usual.max_sequences, usual.step_tokens)
+    began = time.perf_counter()
     ours = load_text_engine(bench.folder, ops, limits, speculate=False)
+    bench.note(f"{name} start, s", time.perf_counter() - began)
     check(ours, model, load)
     gc.freeze()  # as a worker does
 

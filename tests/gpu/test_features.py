@@ -1,5 +1,7 @@
 """Every route and feature on a GPU, against the same engine on a CPU in float32."""
 
+import base64
+
 import numpy as np
 import pytest
 import torch
@@ -116,3 +118,12 @@ def test_masked_diffusion(tmp_path):
 def test_block_diffusion(tmp_path):
     diffusion.save_gemma(tmp_path)
     assert_writes_alike(tmp_path, 8, num_inference_steps=1)
+
+
+def test_serve_puts_both_kinds_of_model_on_the_gpu(cluster, tmp_path):
+    save_random(folder := tmp_path / "llama", "llama", torch.bfloat16)
+    client = cluster.serve("--model", folder, "--model", "demo", "--device", "cuda:0").openai
+    ask = {"model": str(folder), "prompt": "a", "extra_body": {"ignore_eos": True}}
+    assert client.completions.create(**ask, max_tokens=100).usage.completion_tokens == 100
+    [picture] = client.images.generate(model="demo", prompt="a red sneaker").data
+    assert drawing.pixels(base64.b64decode(picture.b64_json)).std() > 5
