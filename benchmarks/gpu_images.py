@@ -1,6 +1,10 @@
-"""The image parts of `benchmarks.gpu`. Both sides start from new prompts and end with PNG files."""
+"""The image parts of `benchmarks.gpu`. Both sides start from new prompts.
+
+latentgate ends with PNG files. diffusers ends earlier, with pixels in memory.
+"""
 
 import gc
+import time
 from typing import Any
 
 import diffusers as d
@@ -11,9 +15,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.gpu import Bench
 from latentgate_models.image.engine import load_image_engine
+from latentgate_models.image.sizes import Size
 from tests.gpu.oracle import paint
 from tests.image import checkpoints
-from tests.image.drawing import encoded, job, pictures, pixels, run
+from tests.image.drawing import job, pictures, pixels, run
 
 # name -> (pixels a side, each request's steps)
 LOADS = {"sd3.5": (512, [20, 24, 28, 32] * 4), "flux": (1024, [4])}
@@ -91,31 +96,36 @@ def compare(bench: Bench, name: str) -> None:
     expected, flops = in_turn(bench, name, side, steps, rounds)
     gc.collect()  # two copies of FLUX would not fit
     torch.cuda.empty_cache()
+    began = time.perf_counter()
     engine = load_image_engine(bench.folder, device=bench.device)
+    bench.note(f"{name} start, s", time.perf_counter() - began)
 
-    def draw(number: int, count: int | None = None) -> list[bytes]:
+    def draw(number: int, count: int | None = None, size: Size = (side, side)) -> list[bytes]:
         jobs = [
-            job(prompt(number, i), id=str(i), seed=i, size=(side, side), num_inference_steps=n)
+            job(prompt(number, i), id=str(i), seed=i, size=size, num_inference_steps=n)
             for i, n in enumerate(steps[:count])
         ]
         return [pictures(log)[0].data for log in run(engine, *jobs)]
 
     ours = pixels(draw(-1, 8)[0])
-    error, unrelated = (np.abs(ours - pixels(each)).mean() for each in expected)
+    error, unrelated = (np.abs(ours - each).mean() for each in expected)
     assert error < 0.25 * unrelated, f"{error} from diffusers' image, {unrelated} from another"
     seconds = bench.seconds(draw, rounds)
     bench.note(f"{name}, images/s", len(steps) / seconds)
     bench.note(f"{name}, TFLOP/s", flops * sum(steps) / seconds / 1e12)  # of the denoiser alone
+    odd = side * 3 // 4, side * 5 // 4  # it has no graph, and nothing has run at this size
+    first = bench.seconds(lambda _: draw(-2, 1, odd), rounds=1)
+    bench.note(f"{name} first image at {odd[0]}x{odd[1]}, s", first)
 
 
 def in_turn(
     bench: Bench, name: str, side: int, steps: list[int], rounds: int
-) -> tuple[list[bytes], int]:
+) -> tuple[list[np.ndarray], int]:
     """Times diffusers. Returns its first image, one of another seed, and a step's operations."""
     pipeline = saved_pipeline(bench, name)
 
-    def draw(number: int, i: int, seed: int) -> bytes:
-        return encoded(paint(pipeline, prompt(number, i), side, seed, steps[i]), compress_level=3)
+    def draw(number: int, i: int, seed: int) -> np.ndarray:
+        return np.asarray(paint(pipeline, prompt(number, i), side, seed, steps[i]))
 
     expected = [draw(-1, 0, seed) for seed in (0, 1)]
     seconds = bench.seconds(lambda number: [draw(number, i, i) for i in range(len(steps))], rounds)

@@ -1,10 +1,12 @@
 """The text parts of `benchmarks.gpu`. Tokens are drawn at temperature 1, with no speculation."""
 
 import gc
+import time
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from benchmarks.gpu import Bench
 from latentgate_models.contract.text import Sampling
@@ -32,6 +34,7 @@ SHAPES = {
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
 WARM = Sampling(temperature=1.0)
+TRIED: list[dict[str, Any]] = [{}, {"use_cuda_graph": False}]  # of transformers' settings
 
 
 class Load(NamedTuple):
@@ -82,8 +85,10 @@ def engine(bench: Bench, name: str) -> None:
         from latentgate_models.ops.cuda.backend import CudaOps as Ops
     ops = Ops()
     usual = Limits.usual(ops)
-    limits = Limits(None, 2 * load.given + 64, usual.max_sequences, usual.step_tokens)
+    limits = Limits(None, 16 * load.given + 64, usual.max_sequences, usual.step_tokens)
+    began = time.perf_counter()
     ours = load_text_engine(bench.folder, ops, limits, speculate=False)
+    bench.note(f"{name} start, s", time.perf_counter() - began)
     check(ours, model, load)
     gc.freeze()  # as a worker does
 
@@ -99,21 +104,37 @@ def engine(bench: Bench, name: str) -> None:
     rate = load.written / seconds(Load(1, 8, load.written))
     bench.note(f"{name} one stream, tokens/s", rate)
     bench.note(f"{name} one stream, TB/s", rate * (body * head.itemsize + head.nbytes) / 1e12)
+    long = Load(1, 16 * load.given, 1)
+    bench.note(f"{name} first token after {long.given}, s", seconds(long))
     rate = load.requests / seconds(load)
     flops = 2 * body * (load.given + load.written - 1) + 2 * head.numel() * load.written
     bench.note(f"{name} batch, tokens/s", rate * load.written)
     bench.note(f"{name} batch, TFLOP/s", rate * flops / 1e12)  # of the weights' products alone
 
 
+def builtin_flash(module: Any, *qkv: Any, scaling: float, **batch: Any) -> tuple[Any, None]:
+    """The FlashAttention 2 inside torch. transformers' own choices would need a download."""
+    if "cu_seq_lens_q" not in batch:  # a dry run, which only notes the cache's shapes
+        return qkv[0].transpose(1, 2), None
+    q, k, v = (x[0].transpose(0, 1) for x in qkv[:3])
+    lengths = (batch[f"{what}_{of}"] for what in ("cu_seq_lens", "max_length") for of in "qk")
+    flash = torch.ops.aten._flash_attention_forward
+    return flash(q, k, v, *lengths, 0.0, True, False, scale=scaling)[0][None], None
+
+
 def baseline(bench: Bench, name: str) -> None:
     """transformers' continuous batching, at the best of a few settings. Its set-up is not timed."""
     model, load, best = build(bench, name), load_of(bench), 0.0
+    if not (bench.tiny or is_flash_attn_3_available() or is_flash_attn_2_available()):
+        transformers.AttentionInterface.register("builtin_flash", builtin_flash)
+        model.config._attn_implementation = "builtin_flash"
     sampling = transformers.GenerationConfig(
         max_new_tokens=load.written, do_sample=True, top_k=0, eos_token_id=-1
     )
-    tried: list[dict[str, Any]] = [{}, {"use_cuda_graph": True}, {"max_batch_tokens": 4096}]
-    for settings in [{"num_blocks": 64, "max_batch_tokens": 64}] if bench.tiny else tried:
-        config = transformers.ContinuousBatchingConfig(**settings)
+    for settings in [{"num_blocks": 64, "max_batch_tokens": 64}] if bench.tiny else TRIED:
+        config = transformers.ContinuousBatchingConfig(
+            max_requests_per_batch=load.requests, **settings
+        )
         with model.continuous_batching_context_manager(
             generation_config=sampling, continuous_batching_config=config
         ) as manager:

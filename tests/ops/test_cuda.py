@@ -16,9 +16,9 @@ from latentgate_models.ops import Draw, Span, cuda
 from latentgate_models.ops.cuda import graphs, planning
 from latentgate_models.ops.reference import ReferenceOps
 from tests.ops import backends
+from tests.ops.cases import assert_close, put, randn
 
 CPU = torch.device("cpu")
-H100_SHARED_BYTES = 227 << 10
 planner = planning.Planner(CPU)
 
 
@@ -27,17 +27,18 @@ def ops(request):
     return backends.make(request.param)
 
 
-def test_every_kernel_compiles_for_an_h100():
+@pytest.mark.parametrize(("arch", "shared"), [("90", 227 << 10), ("86", 99 << 10)])
+def test_every_kernel_compiles_for_an_h100_and_an_a10(arch, shared):
     pytest.importorskip("triton")
     env = os.environ | {"TRITON_INTERPRET": "0"}
-    command, root = [sys.executable, "-m", "tests.ops.sm90"], Path(__file__).parents[2]
+    command, root = [sys.executable, "-m", "tests.ops.compiled", arch], Path(__file__).parents[2]
     result = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = list(map(json.loads, result.stdout.splitlines()))
     source = "".join(file.read_text() for file in Path(cuda.__file__).parent.glob("*.py"))
     jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
     assert {kernel["name"] for kernel in kernels} == {n for n in jitted if f" {n}[" in source}
-    assert all(kernel["sm_90"] and kernel["shared"] <= H100_SHARED_BYTES for kernel in kernels)
+    assert all(kernel["built"] and kernel["shared"] <= shared for kernel in kernels)
     assert all(k["tensor_cores"] for k in kernels if k["name"] in ("_attend", "_product"))
 
 
@@ -118,3 +119,15 @@ def test_queued_tokens_reach_the_next_embedding(ops):
     tokens = ops.sample_later(logits, [Draw(row, 0, 0) for row in range(3)])
     embedded = ops.embed([~1, 1, ~0, ~2], ops.pack(torch.tensor([[5.0], [6], [7]])))
     assert (tokens(), embedded.flatten().tolist()) == ([2, 1, -1], [6, 6, 7, 5])
+
+
+@pytest.mark.parametrize(("groups", "channels", "side"), [(32, 128, 19), (3, 30, 40), (4, 4, 1)])
+def test_group_norm(ops, monkeypatch, groups, channels, side):
+    from latentgate_models.ops.cuda import group_norm
+
+    monkeypatch.setattr(group_norm, "PARTS", 4)
+    ours = group_norm.GroupNorm(groups, channels).requires_grad_(False)
+    weight, bias = (part.copy_(randn(channels, ops=ops)) for part in ours.parameters())
+    x = randn(2, channels, side, 7, ops=ops).add(1).to(ops.dtype).float()
+    expected = torch.nn.functional.group_norm(x, groups, weight, bias)
+    assert_close(ours.to(ops.device, ops.dtype)(put(ops, x)).flatten(1), expected.flatten(1))

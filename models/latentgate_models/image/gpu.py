@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latentgate_models.image.codec import Vae
 from latentgate_models.image.families.base import Condition, Family
 from latentgate_models.image.families.flux import Flux1, Flux2Klein
 from latentgate_models.image.families.sd3 import Sd3
@@ -42,6 +43,15 @@ class Replayed:
             shape, lambda: out.copy_(self._predict(held[0], held[1], tuple(held[3:]), held[2]))
         )
         return out[:passes].clone()
+
+
+def quicken_vae(family: Family) -> None:
+    from latentgate_models.ops.cuda.group_norm import GroupNorm  # which needs Triton
+
+    if isinstance(family.codec, Vae):
+        for module in family.codec.vae.modules():
+            if type(module) is torch.nn.GroupNorm:
+                module.__class__ = GroupNorm
 
 
 @torch.inference_mode()
