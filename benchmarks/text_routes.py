@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.running import temporary_cluster
 from latentgate.bench import WORKLOADS, prose
+from latentgate_models.ops.cpu.vector import HAS_BF16
 from tests.processes import SMOL, Server
 
 BATCH = WORKLOADS["batch"]
@@ -75,8 +76,8 @@ def diffusion() -> None:
             print(f"RoBERTa, {steps} steps: {one:.0f} tokens/s alone, {many:.0f} for 8 at once")
 
 
-def int8() -> None:
-    for precision in "none", "int8":
+def quantized() -> None:
+    for precision in ["none", "int8", "bf16"][: 2 + HAS_BF16]:
         with temporary_cluster() as cluster:
             server = cluster.serve("--model", SMOL, "--quantize", precision)
             reply = server.openai.completions.create(
@@ -88,6 +89,6 @@ def int8() -> None:
 
 
 if __name__ == "__main__":
-    for part in experts, gpt2, diffusion, int8:
+    for part in experts, gpt2, diffusion, quantized:
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()

@@ -4,12 +4,17 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
 from latentgate_models.ops import Attention, Experts, Span
+from latentgate_models.ops.cpu.vector import HAS_BF16
 from latentgate_models.ops.reference import ReferenceOps
 
 reference = ReferenceOps()
+
+NEEDS_BF16 = pytest.mark.skipif(not HAS_BF16, reason="needs a CPU with AVX-512 BF16")
+CPU_MODES = ["none", pytest.param("bf16", marks=NEEDS_BF16)]
 
 ATTENTIONS = [
     (9, 3, 64, Attention(0.125)),
@@ -65,7 +70,8 @@ def attend(ops, q, k, v, how, cuts):
     length, out = len(q) // 2, poisoned(ops, *q.shape)
     how = how if how.sinks is None else replace(how, sinks=put(ops, how.sinks))
     count = math.ceil(length / ops.page_size)
-    pages = ops.pages(1, 2 * count, *k.shape[1:])[0].fill_(torch.nan)
+    pages = ops.pages(1, 2 * count, *k.shape[1:])[0]
+    pages.fill_(torch.nan if pages.is_floating_point() else -1)  # a pair of NaNs
     tables = np.random.default_rng(0).permutation(2 * count).reshape(2, -1).tolist()
     for start, end in zip([0, *cuts], [*cuts, length], strict=True):
         rows = [*range(start, end), *range(length + start, length + end)]

@@ -10,9 +10,24 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from latentgate_models.contract import LoadError
+from latentgate_models.ops import Span
+from latentgate_models.ops.cpu import backend
 from latentgate_models.ops.cpu.backend import CpuOps
 from latentgate_models.ops.cpu.vector import LANES
-from tests.ops.cases import ATTENTIONS, CUTS, attend, check_linear, linear, mix, mixture, qkv
+from tests.ops.cases import (
+    ATTENTIONS,
+    CPU_MODES,
+    CUTS,
+    NEEDS_BF16,
+    attend,
+    check_linear,
+    linear,
+    mix,
+    mixture,
+    qkv,
+    reference,
+)
 
 cpu = CpuOps(threads=2)
 
@@ -22,6 +37,11 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=CPU_MODES)
+def ops(request):
+    return CpuOps(2, request.param)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @settings(max_examples=25)
 @given(st.integers(1, 300), st.integers(1, 100), st.integers(1, 70), st.booleans())
@@ -29,18 +49,57 @@ def test_linear_of_any_size(dtype, rows, columns, depth, add):
     check_linear(cpu, dtype, rows, columns, depth, add)
 
 
-def test_a_row_has_the_same_bits_in_any_batch():
-    x, weight = torch.randn(200, 96), torch.randn(1100, 96).bfloat16()
-    together = linear(cpu, x, weight)
+@pytest.mark.parametrize("depth", [96, 576])
+def test_a_row_has_the_same_bits_in_any_batch(ops, depth):
+    x, weight = torch.randn(200, depth), torch.randn(1100, depth).bfloat16()
+    together = linear(ops, x, weight)
     for count in range(1, 20):
-        assert torch.equal(linear(cpu, x[7 : 7 + count], weight), together[7 : 7 + count])
+        assert torch.equal(linear(ops, x[7 : 7 + count], weight), together[7 : 7 + count])
 
 
-def test_weights_keep_their_precision_and_serve_as_an_embedding():
-    weight = torch.randn(70, 24).bfloat16()
+@pytest.mark.parametrize("depth", [256, 258, 580, 3072])
+def test_deep_products_keep_float32_precision_at_any_scale(depth):
+    """On Zen 5, these are Winograd's products."""
+    x, weight = torch.randn(21, depth), torch.randn(70, depth)
+    x[1, 5], x[2], x[3], weight[1, 4], weight[2] = 3000, x[2].abs(), 0, 100, 0
+    x *= torch.logspace(-8, 8, 21)[:, None]
+    weight = (weight * torch.logspace(-6, 3, 70)[:, None]).bfloat16()
+    error = linear(cpu, x, weight) - x.double() @ weight.double().T
+    assert (error.abs() <= 3e-6 * x.norm(dim=1)[:, None] * weight.float().norm(dim=1) + 1e-12).all()
+
+
+@pytest.mark.parametrize("depth", [24, 576])
+def test_weights_keep_their_precision_and_serve_as_an_embedding(depth):
+    weight = torch.randn(70, depth).bfloat16()
     packed = cpu.pack(weight)
     assert packed.panels.dtype == torch.bfloat16
     assert torch.equal(cpu.embed([69, 0, 33], packed), weight[[69, 0, 33]].float())
+
+
+@NEEDS_BF16
+@settings(max_examples=25)
+@given(st.integers(1, 300), st.integers(1, 100), st.integers(1, 70))
+def test_bf16_rounds_both_factors_and_nothing_else(rows, columns, depth):
+    ops, x, weight = CpuOps(2, "bf16"), torch.randn(rows, depth), torch.randn(columns, depth)
+    rest = torch.randn(columns), torch.randn(rows, columns)
+    expected = linear(reference, x.bfloat16(), weight.bfloat16(), *rest)
+    torch.testing.assert_close(linear(ops, x, weight, *rest), expected, atol=2e-5, rtol=2e-5)
+    assert torch.equal(ops.embed([columns - 1], ops.pack(weight)), weight[-1:].bfloat16().float())
+
+
+@NEEDS_BF16
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "how"), ATTENTIONS)
+def test_bf16_attention_is_close_in_half_the_memory(heads, kv_heads, head_dim, how):
+    ops, inputs = CpuOps(2, "bf16"), qkv(600, heads, kv_heads, head_dim)
+    ours, expected = attend(ops, *inputs, how, CUTS), attend(reference, *inputs, how, [])
+    assert ((ours - expected).norm(dim=(1, 2)) <= 0.03 * expected.norm(dim=(1, 2))).all()
+    assert 2 * ops.pages(1, 1, 1, head_dim).nbytes == cpu.pages(1, 1, 1, head_dim).nbytes
+
+
+def test_bf16_is_refused_without_its_instructions(monkeypatch):
+    monkeypatch.setattr(backend, "HAS_BF16", False)
+    with pytest.raises(LoadError, match="needs a CPU with AVX-512 BF16"):
+        CpuOps(2, "bf16")
 
 
 def test_int8_weights_are_within_half_a_step():
@@ -51,16 +110,45 @@ def test_int8_weights_are_within_half_a_step():
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "how"), ATTENTIONS)
-def test_attention_ignores_chunking(heads, kv_heads, head_dim, how):
+def test_attention_ignores_chunking(ops, heads, kv_heads, head_dim, how):
     inputs = qkv(600, heads, kv_heads, head_dim)
-    assert torch.equal(attend(cpu, *inputs, how, CUTS), attend(cpu, *inputs, how, []))
+    assert torch.equal(attend(ops, *inputs, how, CUTS), attend(ops, *inputs, how, []))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "how"), ATTENTIONS)
+def test_attention_is_the_same_when_spans_read_shared_pages_together(
+    ops, heads, kv_heads, head_dim, how
+):
+    size, shared = ops.page_size, [512, 512, 256, 512, 512, 768, 768, 256, 0]
+    starts, counts = [700, 767, 300, 512, 1030, 800, 769, 511, 400], [1, 2, 1, 1, 1, 1, 3, 1, 1]
+    each, pages = 1056 // size, ops.pages(1, 10 * 1056 // size, kv_heads, head_dim)[0]
+
+    def run(spans, inputs):
+        out = torch.empty_like(inputs[0])
+        ops.attention(*inputs, pages, ops.batch(spans), how, out)
+        return out
+
+    for i in range(10):
+        table = list(range(i * each, (i + 1) * each))
+        run([Span([0] * 1056, 0, table, 0)], qkv(528, heads, kv_heads, head_dim))
+    spans = [
+        Span(
+            [0] * count, start, [*range(n // size), *range(i * each + n // size, (i + 1) * each)], 0
+        )
+        for i, (n, start, count) in enumerate(zip(shared, starts, counts, strict=True), 1)
+    ]
+    inputs = qkv(sum(counts) // 2, heads, kv_heads, head_dim)
+    parts = zip(spans, *(x.split(counts) for x in inputs), strict=True)
+    alone = torch.cat([run([span], own) for span, *own in parts])
+    assert len(ops.batch(spans).plan.pieces) < len(spans)
+    assert torch.equal(run(spans, inputs), alone)
 
 
 @pytest.mark.parametrize("normalize", [True, False])
-def test_experts_ignore_their_batch(normalize):
+def test_experts_ignore_their_batch(ops, normalize):
     x, start, weights = mixture(300)
-    together = mix(cpu, x, start, weights, normalize)
-    assert torch.equal(together[9:10], mix(cpu, x[9:10], start[9:10], weights, normalize))
+    together = mix(ops, x, start, weights, normalize)
+    assert torch.equal(together[9:10], mix(ops, x[9:10], start[9:10], weights, normalize))
 
 
 def test_a_replay_reads_new_values_without_running_python():

@@ -14,6 +14,7 @@ from latentgate_models.text.model import Limits
 from latentgate_models.text.pages import Pages
 from latentgate_models.text.scheduler import Scheduler
 from latentgate_models.text.speculation import Lookup
+from tests.ops.cases import CPU_MODES
 from tests.processes import SMOL
 from tests.text.checkpoints import count_steps, deltas, job, run, tokens_of
 
@@ -35,10 +36,10 @@ SCHEMA = {
 }
 
 
-@pytest.fixture(scope="module")
-def fresh():
+@pytest.fixture(scope="module", params=CPU_MODES)
+def fresh(request):
     """Makes engines with an empty cache, on one copy of the weights."""
-    ops = CpuOps()
+    ops = CpuOps(quantize=request.param)
     loaded = load_text_engine(locate(SMOL), ops, Limits(cache_bytes=256 << 20))
 
     def make(tokens=4096, step_tokens=256, drafter=None):

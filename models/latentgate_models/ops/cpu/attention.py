@@ -4,10 +4,11 @@ A page holds PANEL tokens. Its keys are stored transposed, as one panel [head_di
 values as panels [PANEL tokens, PANEL of head_dim], so both products are the matrix tile's. In a
 cache of `PAIRS`, each line of a panel stands for two.
 
-A task is one KV head of one piece: the tokens of a span between two multiples of PIECE.
+A task is one KV head of one piece: the tokens of a span between two multiples of PIECE, or those of
+a few short spans with a common beginning, whose pages are then read once for all.
 
-Scores are in units of log 2. A row's state is a vector of its top score so far, a vector that
-adds up to its total weight, and then its weighted values.
+Scores are in units of log 2. A query's state is its top score, then at LANES a vector that adds up
+to its total weight, and at PANEL its weighted values.
 """
 
 import numpy as np
@@ -22,19 +23,23 @@ from latentgate_models.ops.cpu.vector import (
     exp2,
     helper,
     if_less,
-    largest,
     load,
+    peak,
     per_word,
     scale,
     splat,
     store,
     store_across,
     total,
+    two_vectors,
 )
 
 PIECE = 16
+SHARERS = 4  # tokens in a piece of several spans; more would leave too few tasks
 STRETCH = 256  # keys in one round of the running softmax; rounds start at multiples of it
-FLOOR = -1e30  # a running maximum that no score has raised; unlike -inf, it can be subtracted
+PAGES = STRETCH // PANEL
+HEADROOM = 8  # by how much a score may pass the top before the state is rescaled
+FLOOR = np.float32(-1e30)  # a top that no score has raised; unlike -inf, it can be subtracted
 
 
 def remember(
@@ -44,15 +49,17 @@ def remember(
     v: Array,
     keys: Array,  # [pages, kv_heads, head_dim, PANEL]
     values: Array,  # [pages, kv_heads, panels, PANEL, PANEL]
-    pieces: Array,  # [pieces, (first row, tokens, first position, offset in `tables`)]
+    positions: Array,  # [rows]
+    pieces: Array,  # [pieces + 1], where each starts among the rows
+    offsets: Array,  # [rows + 1], where each one's page table starts in `tables`
     tables: Array,
     operands: Array,  # as in `attend`
 ) -> None:
-    head, piece = divmod(task, len(pieces))
-    index, first = divmod(pieces[piece, 2], PANEL)
-    page, key = tables[pieces[piece, 3] + index], operands[thread, 0, : keys.shape[2]]
-    for token in range(pieces[piece, 1]):
-        row, slot = pieces[piece, 0] + token, first + token
+    head, piece = divmod(task, len(pieces) - 1)
+    key = operands[thread, 0, : keys.shape[2]]
+    for row in range(pieces[piece], pieces[piece + 1]):
+        index, slot = divmod(positions[row], PANEL)
+        page = tables[offsets[row] + index]
         scale(k[row, head], 1, key)
         for i in range(len(key)):
             keys[page, head, i, slot] = key[i]
@@ -64,44 +71,94 @@ def remember(
 
 @helper
 def _raise_top(scores: Array, low: int, high: int, cap: float, state: Array) -> None:
-    """Hides one row's scores outside [low, high), and fades its state to the new top."""
+    """Hides one query's scores outside [low, high), and raises its top if it must."""
     if cap:
         for i in range(0, len(scores), LANES):
             store(scores, i, cap - 2 * cap / (1 + exp(load(scores, i, 0) * (2 / cap))))  # tanh
     for i in range(0, min(low, len(scores)), LANES):
         store(scores[:low], i, -INFINITY)
-    for i in range(max(high, 0), len(scores), LANES):
+    for i in range(high, len(scores), LANES):
         store(scores, i, -INFINITY)
-    old, top = load(state, 0, 0), splat(largest(scores))
-    top = if_less(old, top, top, old)
-    fade = exp2(old - top)
-    store(state, 0, top)
-    for i in range(LANES, len(state), LANES):
-        store(state, i, load(state, i, 0) * fade)
+    even = odd = splat(-INFINITY)
+    for i in range(0, len(scores), PANEL):
+        page = two_vectors(scores, i)
+        x, y = load(page, 0, 0), load(page, LANES, 0)
+        even, odd = if_less(even, x, x, even), if_less(odd, y, y, odd)
+    top = peak(if_less(even, odd, odd, even))
+    if top > state[0] + HEADROOM:
+        if state[0] > FLOOR:
+            scale(state[LANES:], peak(exp2(splat(state[0] - top))), state[LANES:])
+        state[0] = top
 
 
 @helper
 def _weigh(scores: Array, state: Array, weights: Array) -> None:
     """`weights` may start where `scores` does."""
-    top, sums = load(state, 0, 0), load(state, LANES, 0)
+    top, sums = state[0], load(state, LANES, 0)
     for i in range(0, len(scores), PANEL):
-        first, second = exp2(load(scores, i, 0) - top), exp2(load(scores, i + LANES, 0) - top)
-        store(weights, i, first)
-        store(weights, i + LANES, second)
+        source, target = two_vectors(scores, i), two_vectors(weights, i)
+        first, second = exp2(load(source, 0, 0) - top), exp2(load(source, LANES, 0) - top)
+        store(target, 0, first)
+        store(target, LANES, second)
         sums = sums + (first + second)
     store(state, LANES, sums)
 
 
 @helper
-def _address(array: Array) -> int:
-    return int(np.intp(array.ctypes.data))
+def _round(
+    start: int,
+    positions: Array,  # of the tokens that read these pages; the last reads furthest
+    keys: Array,  # of one KV head
+    values: Array,
+    pages: Array,
+    following: Array,  # the keys that the next round is likely to start with
+    window: int,
+    cap: float,
+    scratch: Array,  # the queries' rows
+    operands: Array,
+) -> None:
+    """Takes the stretch from `start` into the queries' states."""
+    length, split = min(STRETCH, positions[-1] + 1 - start), _split(values)
+    count, group = -(-length // PANEL), len(scratch) // len(positions)
+    scores, states = scratch[:, : count * PANEL], scratch[:, STRETCH:split]
+    queries = operands[:, split : split + keys.shape[1]]
+    # With few queries this is bound by memory, so each product fetches for a later one.
+    for i in range(count):
+        ahead = keys[pages[i + 1]] if i + 1 < count else values[pages[0], 0]
+        target = scores[:, i * PANEL :]
+        times_panel(queries, keys[pages[i]], target, False, ahead.ctypes.data, None, None)
+    # Two passes, so that the processor can overlap one query's reductions with the next's.
+    for token, position in enumerate(positions):
+        high = position + 1 - start
+        for query in range(token * group, (token + 1) * group):
+            _raise_top(scores[query], high - window, high, cap, states[query])
+    for query in range(len(scores)):
+        _weigh(scores[query], states[query], operands[query])
+    weights, lines = operands[:, : -(-length // per_word(values))], values.shape[2]
+    for i in range(count):
+        x = weights[:, i * lines : (i + 1) * lines]
+        for panel in range(values.shape[1]):
+            ahead = values[pages[i + 1], panel] if i + 1 < count else following[panel * lines :]
+            sums = states[:, (1 + panel) * PANEL :]
+            times_panel(x, values[pages[i], panel], sums, True, ahead.ctypes.data, None, None)
 
 
 @helper
-def _place(row: int, group: int, kv_head: int) -> tuple[int, int]:
-    """The token and the head of a task's row."""
-    token = np.intp(np.uint32(row) // np.uint32(group))  # unsigned division is quicker
-    return int(token), kv_head * group + row - int(token) * group
+def _split(values: Array) -> int:
+    """Where the query itself starts in its row of the scratch."""
+    return int(STRETCH + PANEL + values.shape[-3] * PANEL)
+
+
+@helper
+def _share(row: int, start: int, positions: Array, offsets: Array, tables: Array) -> bool:
+    """Whether a row reads the same pages from `start` on as the row before."""
+    ours, theirs = offsets[row] + start // PANEL, offsets[row - 1] + start // PANEL
+    if ours == theirs:
+        return True
+    same = min(positions[row], positions[row - 1]) >= start + STRETCH
+    for i in range(PAGES):
+        same = same and tables[ours + i] == tables[theirs + i]
+    return bool(same)
 
 
 def attend(
@@ -110,65 +167,58 @@ def attend(
     q: Array,  # [rows, heads, head_dim]
     keys: Array,
     values: Array,
+    positions: Array,
     pieces: Array,
+    offsets: Array,
     tables: Array,
     factor: float,
     window: int,
     cap: float,
     sinks: Array,  # [heads], or empty
     out: Array,  # [rows, heads, head_dim]
-    scratch: Array,  # [threads, rows, (STRETCH scores, the state, the query)]
+    scratch: Array,  # [threads, queries, (STRETCH scores, the state, the query)]
     operands: Array,  # the same memory, with the cache's type
 ) -> None:
-    kv_head, piece = divmod(task, len(pieces))
-    first, tokens, position = pieces[piece, 0], pieces[piece, 1], pieces[piece, 2]
-    table, group = tables[pieces[piece, 3] :], q.shape[1] // keys.shape[1]
-    rows, lines = tokens * group, PANEL // per_word(values)
-    split = STRETCH + PANEL + values.shape[2] * PANEL
-    scores, weights = scratch[thread, :rows, :STRETCH], operands[thread, :rows, :STRETCH]
-    states, queries = scratch[thread, :rows, STRETCH:split], operands[thread, :rows, split:]
-    queries, sums = queries[:, : keys.shape[2]], states[:, PANEL:]
+    kv_head, piece = divmod(task, len(pieces) - 1)
+    first, last, group = pieces[piece], pieces[piece + 1], q.shape[1] // keys.shape[1]
+    split, earliest, latest = _split(values), positions[first], 0
+    states, queries = scratch[thread, :, STRETCH:split], operands[thread, :, split:]
+    for row in range(first, last):
+        earliest, latest = min(earliest, positions[row]), max(latest, positions[row])
+        for i in range(group):
+            query, head = (row - first) * group + i, kv_head * group + i
+            scale(q[row, head], factor * LOG2_E, queries[query, : keys.shape[2]])
+            states[query, 0] = sinks[head] * LOG2_E if len(sinks) else FLOOR
+            for at in range(LANES, states.shape[1], LANES):
+                store(states[query], at, 0)
+            states[query, LANES] = len(sinks) > 0
 
-    for row in range(rows):
-        token, head = _place(row, group, kv_head)
-        scale(q[first + token, head], factor * LOG2_E, queries[row])
-        store(states[row], 0, sinks[head] * LOG2_E if len(sinks) else FLOOR)
-        for i in range(LANES, states.shape[1], LANES):
-            store(states[row], i, 0)
-        states[row, LANES] = len(sinks) > 0
-
-    end = position + tokens
-    upcoming = tables[pieces[min(piece + 1, len(pieces) - 1), 3]]  # the next task's first page
-    for start in range(max(position - window + 1, 0) // STRETCH * STRETCH, end, STRETCH):
-        length = min(STRETCH, end - start)
-        pages = table[start // PANEL : -(-(start + length) // PANEL)]
-        # With few rows this is bound by memory, so each product fetches for a later one.
-        for i, page in enumerate(pages):
-            last = i + 1 == len(pages)
-            ahead = _address(values[pages[0], kv_head, 0] if last else keys[pages[i + 1], kv_head])
-            target = scores[:, i * PANEL :]
-            times_panel(queries, keys[page, kv_head], target, False, ahead, None, None)
-        # Two passes, so that the processor can overlap one row's reductions with the next's.
-        seen = scores[:, : len(pages) * PANEL]
-        for token in range(tokens):
-            high = position + token + 1 - start
-            for row in range(token * group, (token + 1) * group):
-                _raise_top(seen[row], high - window, high, cap * LOG2_E, states[row])
-        for row in range(rows):
-            _weigh(seen[row], states[row], weights[row])
-        beyond = keys[
-            table[(start + length) // PANEL] if start + length < end else upcoming, kv_head
-        ]
-        used = weights[:, : -(-length // per_word(values))]
-        for i, page in enumerate(pages):
-            x, last = used[:, i * lines : (i + 1) * lines], i + 1 == len(pages)
-            for panel in range(values.shape[2]):
-                ahead = _address(
-                    beyond[panel * lines :] if last else values[pages[i + 1], kv_head, panel]
+    for start in range(max(earliest - window + 1, 0) // STRETCH * STRETCH, latest + 1, STRETCH):
+        row = first
+        for end in range(first + 1, last + 1):
+            if end < last and _share(end, start, positions, offsets, tables):
+                continue
+            if positions[row] >= start:
+                here = offsets[row] + start // PANEL
+                after = here + PAGES if start + STRETCH <= positions[row] else offsets[last]
+                if end < last and positions[end] >= start:
+                    after = offsets[end] + start // PANEL
+                own = slice((row - first) * group, (end - first) * group)
+                _round(
+                    start,
+                    positions[row:end],
+                    keys[:, kv_head],
+                    values[:, kv_head],
+                    tables[here:],
+                    keys[tables[after], kv_head],
+                    window,
+                    cap * LOG2_E,
+                    scratch[thread, own],
+                    operands[thread, own],
                 )
-                target = sums[:, panel * PANEL :]
-                times_panel(x, values[page, kv_head, panel], target, True, ahead, None, None)
+            row = end
 
-    for row in range(rows):
-        token, head = _place(row, group, kv_head)
-        scale(sums[row], 1 / total(load(states[row], LANES, 0)), out[first + token, head])
+    for row in range(first, last):
+        for i in range(group):
+            state = states[(row - first) * group + i]
+            scale(state[PANEL:], 1 / total(load(state, LANES, 0)), out[row, kv_head * group + i])

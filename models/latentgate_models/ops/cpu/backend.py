@@ -13,6 +13,7 @@ from torch import Tensor
 from latentgate_models.contract import LoadError
 from latentgate_models.ops import Attention, Batch, Draw, Experts, Score, Span
 from latentgate_models.ops.cpu import attention, product, routing, rowwise, sampling
+from latentgate_models.ops.cpu.attention import PAGES, PIECE, SHARERS, STRETCH
 from latentgate_models.ops.cpu.compiler import Argument
 from latentgate_models.ops.cpu.memory import Arena, Workspace
 from latentgate_models.ops.cpu.packing import PAIRS, Packed, pack
@@ -28,7 +29,8 @@ NO_FLOATS, NO_INTS = np.empty(0, np.float32), np.empty(0, np.int32)
 
 
 class Pieces(NamedTuple):
-    pieces: np.ndarray  # [pieces, (first row, tokens, first position, offset in `tables`)]
+    pieces: np.ndarray  # [pieces + 1], where each starts among the rows
+    offsets: np.ndarray  # [rows + 1], where each one's page table starts
     tables: np.ndarray  # the spans' page tables, end to end
 
 
@@ -67,19 +69,27 @@ class CpuOps:
         positions: list[int] = []
         outputs: list[int] = []
         pieces: list[int] = []
+        offsets: list[int] = []
         tables: list[int] = []
+        beginning: list[int] = []  # the pages that the last span starts with
         for tokens, start, pages, wanted, _ in spans:
-            at, end = start, start + len(tokens)
-            while at < end:
-                count = min(attention.PIECE - at % attention.PIECE, end - at)
-                pieces += len(positions) + at - start, count, at, len(tables)
-                at += count
-            positions += range(start, end)
-            outputs += range(len(positions) - wanted, len(positions))
+            first, count = len(positions), len(tokens)
+            cuts = range(first + PIECE - start % PIECE, first + count, PIECE)
+            shares = start >= STRETCH and pages[:PAGES] == beginning
+            if cuts or not shares or first + count - pieces[-1] > SHARERS:
+                pieces += first, *cuts
+            positions += range(start, start + count)
+            outputs += range(first + count - wanted, first + count)
+            offsets += [len(tables)] * count
             tables += pages
+            beginning = pages[:PAGES]
         hold = self._space.hold
         hold("tables", tables)  # its length is no part of the shape, so kernels get all the buffer
-        plan = Pieces(hold("pieces", pieces).reshape(-1, 4), self._space.whole("tables", 0))
+        plan = Pieces(
+            hold("pieces", [*pieces, len(positions)]),
+            hold("offsets", [*offsets, 0]),
+            self._space.whole("tables", 0),
+        )
         return Batch(
             len(positions),
             torch.from_numpy(hold("positions", positions)),
@@ -143,10 +153,11 @@ class CpuOps:
         assert k.shape[1] == kv_heads and k.shape[2] <= width, "kernels check no bounds"
         keys = cache[:, :, 0, : math.ceil(k.shape[2] / per_word)]
         values = cache[:, :, 1].reshape(count, kv_heads, width // PANEL, -1, PANEL)
-        tasks, rows = kv_heads * len(batch.plan.pieces), attention.PIECE * q.shape[1] // kv_heads
-        shape = self._crew.threads, rows + GAP, attention.STRETCH + PANEL + 2 * width + LANES
+        tasks, rows = kv_heads * (len(batch.plan.pieces) - 1), PIECE * q.shape[1] // kv_heads
+        shape = self._crew.threads, rows + GAP, STRETCH + PANEL + 2 * width + LANES
         scratch = self._space.array("attention", *shape)
-        operands, paged = scratch.view(cache.dtype), (keys, values, *batch.plan)
+        operands = scratch.view(cache.dtype)
+        paged: tuple[Argument, ...] = keys, values, batch.positions, *batch.plan
         self._launch(attention.remember, tasks, k, v, *paged, operands)
         sinks = NO_FLOATS if how.sinks is None else how.sinks
         settings = float(how.scale), how.window or 2**40, float(how.soft_cap or 0), sinks

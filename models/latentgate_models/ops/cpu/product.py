@@ -20,7 +20,6 @@ from latentgate_models.ops.cpu.vector import (
     load,
     scale,
     splat,
-    store,
     total,
 )
 
@@ -57,15 +56,13 @@ def narrow(row: int, _: int, x: Array, out: Array) -> None:
 
 
 def balance(row: int, _: int, x: Array, out: Array, terms: Array) -> None:
-    source, target, squares, products = x[row], out[row], splat(0), splat(0)
+    source, squares, products = x[row], splat(0), splat(0)
     for i in range(0, len(source), LANES):
         value = load(source, i, 0)
-        squares = fma(value, value, squares)
-    size = np.float32(np.sqrt(total(squares) / len(source)) + TINY)
+        squares, products = fma(value, value, squares), fma(value, load(source, i + 1, 0), products)
+    size = np.float32(np.sqrt(total(squares) / np.float32(len(source))) + TINY)
     size = np.int32(size.view(np.int32) & 0x7F800000).view(np.float32)  # a power of two
-    factor = 1 / size
-    for i in range(0, len(source), LANES):
-        value = load(source, i, 0) * factor
-        store(target, i, value)
-        products = fma(value, load(source, i + 1, 0) * factor, products)
-    terms[row, 0], terms[row, 1] = total(if_bit(0x1111, products, 0)), size  # every fourth
+    factor = np.float32(1) / size
+    scale(source, factor, out[row])
+    excess = total(if_bit(0x1111, products, 0))  # of every fourth number and its neighbour
+    terms[row, 0], terms[row, 1] = excess * factor * factor, size

@@ -243,6 +243,19 @@ def store_across(_: Any, line: Any, at: Any, x: Any, second: Any) -> Any:
 
 
 @intrinsic
+def two_vectors(_: Any, row: Any, at: Any) -> Any:
+    """The row's 2 LANES numbers from `at` on, which it must have. Their loads need no checks."""
+
+    def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> ir.Value:
+        part, shift = context.make_array(row)(context, b, values[0]), int(row.dtype == PAIRS)
+        part.data = b.gep(part.data, [b.lshr(values[1], I64(shift))])
+        part.shape = b.insert_value(part.shape, I64(2 * LANES >> shift), 0)
+        return part._getvalue()
+
+    return row(row, types.intp), generate
+
+
+@intrinsic
 def per_word(_: Any, array: Any) -> Any:
     """How many numbers each element holds."""
     return types.intp(array), lambda *_: I64(2 if array.dtype == PAIRS else 1)
