@@ -119,6 +119,7 @@ def _work(board: int, thread: int, threads: int) -> None:
 
 def _lead(board: np.ndarray, table: np.ndarray, counters: np.ndarray, threads: int) -> None:
     """The board's RUN is odd while helpers may enter."""
+    counters[::LINE] = 0
     board[TABLE], board[COUNTERS] = table.ctypes.data, counters.ctypes.data
     address = np.int64(board.ctypes.data)
     _add(address, RUN, 1)
@@ -155,22 +156,28 @@ class Crew:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._board = np.zeros(5 * LINE, np.int64)
+        self._counters, self._busy = np.empty(0, np.int64), False
         self._called, self._turn = threading.Condition(), threading.Lock()
         _help(self._board, 0, threads)  # compiled here, and not by every helper at once
         for thread in range(1, threads):
             threading.Thread(target=self._stand_by, args=[thread], daemon=True).start()
 
     def run(self, program: Program) -> None:
-        if self._board[AWAKE] < self.threads - 1:
-            with self._called:
-                self._called.notify_all()
         table = program.table()
-        counters = np.zeros(table[0] * (self.threads + 1) * LINE, np.int64)
         with self._turn:
-            _lead(self._board, table, counters, self.threads)
+            self._busy = True
+            if self._board[AWAKE] < self.threads - 1:
+                with self._called:
+                    self._called.notify_all()
+            if len(self._counters) < (size := table[0] * (self.threads + 1) * LINE):
+                self._counters = np.empty(size, np.int64)
+            try:
+                _lead(self._board, table, self._counters[:size], self.threads)
+            finally:
+                self._busy = False
 
     def _stand_by(self, thread: int) -> None:
         while True:
-            with self._called:
-                self._called.wait()
+            with self._called:  # a call may have come while this helper was on its way here
+                self._called.wait_for(lambda: self._busy)
             _help(self._board, thread, self.threads)
