@@ -59,7 +59,7 @@ def test_a_row_has_the_same_bits_in_any_batch(ops, depth):
 
 @pytest.mark.parametrize("depth", [256, 258, 580, 3072])
 def test_deep_products_keep_float32_precision_at_any_scale(depth):
-    """On Zen 5, these are Winograd's products."""
+    """With AVX-512, these are Winograd's products."""
     x, weight = torch.randn(21, depth), torch.randn(70, depth)
     x[1, 5], x[2], x[3], weight[1, 4], weight[2] = 3000, x[2].abs(), 0, 100, 0
     x *= torch.logspace(-8, 8, 21)[:, None]

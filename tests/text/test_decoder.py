@@ -7,14 +7,18 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoTokenizer
 
+from latentgate.settings import EngineSettings
+from latentgate.worker.engines import load_engine
 from latentgate_models.checkpoint import locate
 from latentgate_models.contract import LoadError
 from latentgate_models.contract.text import Chat, Sampling
+from latentgate_models.ops import Span
 from latentgate_models.ops.cpu.backend import CpuOps
 from latentgate_models.ops.reference import ReferenceOps
 from latentgate_models.text.decoder import Decoder
 from latentgate_models.text.load import load_text_engine
 from latentgate_models.text.model import Limits
+from tests.ops.cases import NEEDS_BF16
 from tests.processes import SMOL
 from tests.text.checkpoints import (
     LIMITS,
@@ -59,6 +63,16 @@ def test_a_family_on_both_back_ends(tmp_path, family):
         engine = load_text_engine(tmp_path, ops, LIMITS)
         assert isinstance(engine.model, Decoder)
         assert_matches(engine, model)
+
+
+@NEEDS_BF16
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gemma2"])
+def test_bf16_arithmetic_stays_near_float32(tmp_path, family):
+    model, tokens = save_random(tmp_path, family, head_dim=20), PROMPTS[1]
+    engine = load_engine(str(tmp_path), EngineSettings(device="cpu", quantize="bf16"))
+    ours = engine.model.forward([Span(tokens, 0, [0, 1], len(tokens))], [])
+    expected = model(torch.tensor([tokens])).logits[0]
+    assert 1e-4 < (ours - expected).norm() / expected.norm() < 0.03
 
 
 @pytest.mark.parametrize("name", [SMOL, "ibm-granite/granite-3.1-1b-a400m-instruct"])

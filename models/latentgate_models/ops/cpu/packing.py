@@ -11,9 +11,12 @@ from torch.nn.functional import pad
 from latentgate_models.ops.cpu.memory import Arena
 from latentgate_models.ops.cpu.product import TINY
 from latentgate_models.ops.cpu.tile import PANEL
-from latentgate_models.ops.cpu.vector import HAS_IDLE_ADDERS
+from latentgate_models.ops.cpu.vector import LANES
 
 PAIRS = torch.int32  # each holds two bfloat16 numbers that are neighbours in depth
+# It pays only where adders have pipes of their own, as on Zen. But CPUs of one vector width must
+# give the same bits, so that a job can move between them.
+WINOGRAD = LANES == 16
 DEEP = 256  # in a shallower product, balancing the rows costs more than it saves
 SLICE = 32 * PANEL  # columns packed at once, so that temporaries stay small
 
@@ -39,7 +42,7 @@ def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None, arena: 
     experts, columns, depth = weight.shape
     if not dtype:
         dtype = weight.dtype if weight.dtype in (torch.bfloat16, torch.float16) else torch.float32
-    balanced = HAS_IDLE_ADDERS and dtype == torch.bfloat16 and depth >= DEEP and depth % 4 == 0
+    balanced = WINOGRAD and dtype == torch.bfloat16 and depth >= DEEP and depth % 4 == 0
     count, lines = math.ceil(columns / PANEL), math.ceil(depth / 2) if dtype == PAIRS else depth
     panels = arena.zeros((experts, count, lines, PANEL), dtype)
     affine = torch.zeros(experts, count * PANEL, 3)

@@ -25,8 +25,6 @@ if _FEATURES is None:
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx2" in _FEATURES else 4
 REGISTERS = 32 if LANES == 16 or binding.get_process_triple().startswith(("aarch", "arm")) else 16
 HAS_BF16 = "+avx512bf16" in _FEATURES
-# Zen 5 adds on two pipes of its own, while two others multiply.
-HAS_IDLE_ADDERS = LANES == 16 and binding.get_host_cpu_name() == "znver5"
 
 I16, I32, I64, FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
