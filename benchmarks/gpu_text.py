@@ -34,7 +34,7 @@ SHAPES = {
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
 WARM = Sampling(temperature=1.0)
-TRIED: list[dict[str, Any]] = [{}, {"use_cuda_graph": False}]  # of transformers' settings
+TRIED: list[dict[str, Any]] = [{"use_cuda_graph": False}, {}]  # of transformers' settings
 
 
 class Load(NamedTuple):
