@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from io import TextIOWrapper
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any, TypeVar, get_origin
@@ -108,7 +109,7 @@ def chat(
     with _one_line_errors():
         api = Api(url, api_key)
         if prompt or not sys.stdin.isatty():
-            text = " ".join(prompt or [sys.stdin.buffer.read().decode("utf-8-sig", "replace")])
+            text = " ".join(prompt or [TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "replace").read()])
             if not text.strip():
                 raise ClientError("the prompt is empty")
             reply(api, [*messages, {"role": "user", "content": text.strip()}], options)
