@@ -109,7 +109,9 @@ def chat(
     with _one_line_errors():
         api = Api(url, api_key)
         if prompt or not sys.stdin.isatty():
-            text = " ".join(prompt or [TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "replace").read()])
+            text = " ".join(
+                prompt or [TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "replace").read()]
+            )
             if not text.strip():
                 raise ClientError("the prompt is empty")
             reply(api, [*messages, {"role": "user", "content": text.strip()}], options)
