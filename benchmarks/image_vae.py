@@ -35,6 +35,7 @@ def measure(direction: str, side: int, tiled: bool) -> tuple[np.ndarray, float, 
     given = latents if direction == "decode" else picture(side)
     before = peak_mb(os.getpid())
     result, seconds = timed(getattr(codec, direction), given)
+    result = result.clamp(-1, 1) if direction == "decode" else result
     return result.numpy(), seconds, (peak_mb(os.getpid()) - before) / 1024
 
 
