@@ -5,9 +5,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from latentgate.broker import courier, wire
 from latentgate.broker.local import LocalTransport
 from latentgate.broker.redis import RedisTransport
-from latentgate.broker.transport import CHANGES, Claim, Entries, Hold, Ticket, arrivals
+from latentgate.broker.transport import (
+    CHANGES,
+    Claim,
+    Entries,
+    Hold,
+    Ticket,
+    UnavailableError,
+    arrivals,
+)
+from latentgate_models.contract import Card, Job
+from latentgate_models.contract.text import Delta, TextRequest
 from tests.processes import eventually
 
 
@@ -36,7 +47,7 @@ def test_a_job_from_start_to_end(transport):
     assert transport.find("a") == ("job é a", "reply")
     assert transport.backlog("org/m") == (1, 0)
     assert transport.claim("other", "t", 60) is None
-    assert claim(transport) == Claim("a", "job é a", 0, [])
+    assert claim(transport) == Claim("a", "job é a", 0, 0)
     assert transport.backlog("org/m") == (0, 1)
     assert transport.latest("a") is None
     assert transport.append([Entries(Hold("a", "t"), 0, ["1", "2", "3"], True)]) == []
@@ -73,7 +84,7 @@ def test_a_silent_holder_is_replaced_and_fenced(transport):
     claim(transport, "old", lease=0)
     transport.append([Entries(Hold("a", "old"), 0, ["1"], False)])
     assert transport.reap("org/m") == 1
-    assert claim(transport, "new") == Claim("a", "job é a", 1, ["1"])
+    assert claim(transport, "new") == Claim("a", "job é a", 1, 1)
     assert transport.append([Entries(Hold("a", "old"), 1, ["stale"], True)]) == ["old"]
     assert transport.renew([Hold("a", "old"), Hold("a", "new")], 60) == ["old"]
     transport.release([Hold("a", "old")], False)
@@ -165,3 +176,24 @@ def test_workers_are_listed_for_as_long_as_they_ask(transport):
     transport.announce("w1", "new", 60)
     transport.announce("w2", "gone", 0)
     assert transport.workers() == ["new"]
+
+
+def test_a_worker_reads_a_long_log_in_pages(transport, monkeypatch):
+    job = Job("a", "org/m", TextRequest(["go"]), seed=0)
+    log = [Delta(0, token) for token in range(2 * courier.REPLAY_PAGE + 1)]
+    transport.submit(Ticket("a", "org/m", "", wire.encode(job), "", 60, 60, 60), 1)
+    claim(transport)
+    transport.append([Entries(Hold("a", "t"), 0, list(map(wire.encode, log)), False)])
+    transport.release([Hold("a", "t")], False)
+    worker, read, limits = courier.Courier(transport, "org/m", Card("text", 1)), transport.read, []
+
+    def failing_once(cursors, limit):
+        limits.append(limit)
+        if len(limits) == 2:
+            raise UnavailableError
+        return read(cursors, limit)
+
+    monkeypatch.setattr(transport, "read", failing_once)
+    lease = worker.claim()
+    assert (lease.log, lease.written, lease.crashes) == (log, len(log), 0)
+    assert limits == [courier.REPLAY_PAGE] * 4 + [1]

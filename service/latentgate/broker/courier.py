@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 # Each write wakes Redis, a gateway and a client, which may share the kernels' cores. So tokens
 # between a job's first and last travel together: for 20 ms, and longer as more jobs run.
 GATHER, GATHER_EACH, GATHER_MOST = 0.02, 0.0025, 0.06
+REPLAY_PAGE = 4096  # events. A log of millions in one read would outlast Redis's timeout.
 
 
 @dataclass(eq=False)
@@ -37,8 +38,8 @@ class Lease:
     job: Job
     hold: Hold
     crashes: int  # workers that died on it since its log last grew
-    log: list[Event]  # what earlier holders wrote
     written: int
+    log: list[Event] = field(default_factory=list)  # what earlier holders wrote
     unwritten: list[Event] = field(default_factory=list)
     urgent: bool = False  # one of them must not wait for the rest
     # Set once it may write no more: it ended, was cancelled, or went to another worker.
@@ -135,14 +136,37 @@ class Courier:
             if not (claim := self._transport.claim(self.model, token, LEASE, prefix)):
                 return None
             try:
-                job, log = wire.decode_job(claim.job), list(map(wire.decode_event, claim.log))
-            except msgspec.DecodeError:  # left in the queue, it would end every worker in turn
-                self._transport.end(claim.id, wire.encode(wire.UNREADABLE))
+                job = wire.decode_job(claim.job)
+            except msgspec.DecodeError:
+                self._end_unreadable(claim.id)
                 return None
-            lease = Lease(job, Hold(job.id, token), claim.crashes, log, written=len(log))
-            self._leases[token] = lease
-        logger.info("job claimed", extra=about(job, replayed=len(log), crashes=claim.crashes))
-        return lease
+            lease = self._leases[token] = Lease(
+                job, Hold(job.id, token), claim.crashes, claim.logged
+            )
+        try:
+            self._read_log(lease)
+        except UnavailableError:
+            self.release([lease], blame=False)
+            raise
+        except msgspec.DecodeError:
+            self._close([token])
+            self._end_unreadable(job.id)
+            return None
+        logger.info("job claimed", extra=about(job, replayed=claim.logged, crashes=claim.crashes))
+        return None if lease.closed else lease
+
+    def _read_log(self, lease: Lease) -> None:
+        """Heartbeats keep the lease meanwhile."""
+        while not lease.closed and (left := lease.written - len(lease.log)):
+            [page] = self._transport.read([(lease.job.id, len(lease.log))], min(left, REPLAY_PAGE))
+            if page:
+                lease.log += map(wire.decode_event, page)
+            else:  # the job is gone
+                self._close([lease.hold.token])
+
+    def _end_unreadable(self, job_id: str) -> None:
+        """Left in the queue, it would end every worker in turn."""
+        self._transport.end(job_id, wire.encode(wire.UNREADABLE))
 
     def _write(self, leases: list[Lease]) -> None:
         for lease in leases:

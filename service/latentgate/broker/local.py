@@ -132,7 +132,7 @@ class LocalTransport:
             self._withdraw(record)
             record.holder, record.lease = token, monotonic() + lease
             self._held[queue].add(record.ticket.id)
-            return Claim(record.ticket.id, record.ticket.job, record.crashes, record.log.copy())
+            return Claim(record.ticket.id, record.ticket.job, record.crashes, len(record.log))
 
     def append(self, batch: Sequence[Entries]) -> list[str]:
         refused = []

@@ -138,7 +138,7 @@ function op.claim(queue, token, lease, start)
   call('HSET', key('job', id), 'holder', token)
   call('ZADD', key('leases', queue), now + lease, id)
   local job, crashes = fields(id, 'job', 'crashes')
-  return {id, job, tonumber(crashes), events(id, 0, 2 ^ 31)}
+  return {id, job, tonumber(crashes), call('XLEN', key('log', id))}
 end
 
 function op.append(batch)

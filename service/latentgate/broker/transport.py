@@ -34,7 +34,7 @@ class Claim(NamedTuple):
     id: str
     job: str
     crashes: int  # blamed releases since its log last grew
-    log: list[str]
+    logged: int  # events
 
 
 class Hold(NamedTuple):
