@@ -27,6 +27,11 @@ class Row:
     reuse: Reuse | None = None
     previews: int = 0  # made so far
 
+    @property
+    def previews_due(self) -> int:
+        wanted = self.order.request.partial_images
+        return min(self.walk.step * (wanted + 1) // self.walk.steps, wanted)
+
     @classmethod
     def start(cls, family: Family, order: Order, index: int, step_cache: float = 0) -> Self:
         seed, path, settings = order.seed(index), order.path, order.settings

@@ -103,17 +103,21 @@ class ImageEngine:
     def _advance(self, rows: list[Row]) -> Events:
         estimates = batch.estimate(self.family, self._guide, rows)
         sound = _finite(torch.stack([estimate.clean for estimate in estimates]))
-        finished = []
+        finished, previewed = [], {}
         for row, estimate, is_sound in zip(rows, estimates, sound, strict=True):
             if not is_sound:
                 yield row.order, NOT_FINITE
                 continue
             before = row.walk.step
             row.walk = SAMPLERS[row.order.settings.sampler](row.walk, estimate)
-            if row.walk.step > before:
-                yield from self._report(row, estimate.clean)
+            if row.order.request.progress and row.walk.step > before:
+                yield row.order, Progress(row.index, row.walk.step, row.walk.steps)
+            if row.previews < row.previews_due:
+                previewed[row] = estimate.clean
             if row.walk.step == row.walk.steps:
                 finished.append(row)
+        if previewed:
+            yield from self._preview(previewed)
         at_once = max(MAX_DECODE_PIXELS // math.prod(rows[0].order.settings.size), 1)
         for start in range(0, len(finished), at_once):
             some = finished[start : start + at_once]
@@ -122,20 +126,14 @@ class ImageEngine:
             else:
                 yield from self._deliver(some)
 
-    def _report(self, row: Row, clean: Tensor) -> Events:
-        request, step, steps = row.order.request, row.walk.step, row.walk.steps
-        if request.progress:
-            yield row.order, Progress(row.index, step, steps)
-        due = min(step * (request.partial_images + 1) // steps, request.partial_images)
-        if row.previews < due:
-            pixels = self.family.codec.preview(clean[None])[0]
+    def _preview(self, cleans: dict[Row, Tensor]) -> Events:
+        images = self.family.codec.preview(torch.stack(list(cleans.values())))
+        for row, pixels in zip(cleans, images, strict=True):
+            request, size = row.order.request, (pixels.shape[2], pixels.shape[1])
             data = files.write(pixels, request.output_format, request.output_compression)
-            for number in range(row.previews, due):
-                yield (
-                    row.order,
-                    Preview(row.index, number, (pixels.shape[2], pixels.shape[1]), data),
-                )
-            row.previews = due
+            for number in range(row.previews, row.previews_due):
+                yield row.order, Preview(row.index, number, size, data)
+            row.previews = row.previews_due
 
     def _deliver(self, rows: list[Row]) -> Events:
         images = self.family.codec.decode(torch.stack([row.walk.x for row in rows]))
