@@ -55,6 +55,7 @@ RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir --
 # With `cuda` and not `auto`, a container that was given no GPU fails and does not crawl.
 ENV LATENTGATE_DEVICE=cuda \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    TORCHINDUCTOR_CACHE_DIR=/cache/kernels/inductor \
     TRITON_CACHE_DIR=/cache/kernels/triton
 USER 10001
 CMD ["worker"]
