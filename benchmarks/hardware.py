@@ -4,25 +4,39 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
+from typing import Any
 
 import numba
 import numpy as np
+from numba.extending import intrinsic
 
 from latentgate_models.ops.cpu.backend import usable_cores
-from latentgate_models.ops.cpu.vector import LANES, fma, splat, total
+from latentgate_models.ops.cpu.vector import HAS_BF16, LANES, VECTOR, emit_dot, fma, splat, total
 
-CORES, TURNS = usable_cores(), 20_000_000
+CORES, TURNS = usable_cores(), 10_000_000
 
 
-@numba.njit(nogil=True)
-def multiply(x: float) -> float:
-    """Ten independent chains of multiply-adds, which touch no memory."""
-    a, b, c, d, e = splat(x), splat(x + 1), splat(x + 2), splat(x + 3), splat(x + 4)
-    f, g, h, i, j = a + 5, b + 5, c + 5, d + 5, e + 5
-    for _ in range(TURNS):
-        a, b, c, d, e = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d), fma(x, x, e)
-        f, g, h, i, j = fma(x, x, f), fma(x, x, g), fma(x, x, h), fma(x, x, i), fma(x, x, j)
-    return total(a + b + c + d + e + f + g + h + i + j)
+@intrinsic
+def dot(_: Any, x: Any, y: Any, z: Any) -> Any:
+    return VECTOR(x, y, z), lambda context, b, signature, values: emit_dot(b, *values)
+
+
+def rate(op: Any) -> float:
+    """Instructions a second, in fifteen independent chains that touch no memory."""
+
+    @numba.njit(nogil=True)
+    def multiply(start: float) -> float:
+        x = splat(start)
+        a, b, c, d, e = x, x + 1, x + 2, x + 3, x + 4
+        f, g, h, i, j = a + 5, b + 5, c + 5, d + 5, e + 5
+        k, m, n, p, q = f + 5, g + 5, h + 5, i + 5, j + 5
+        for _ in range(TURNS):
+            a, b, c, d, e = op(x, x, a), op(x, x, b), op(x, x, c), op(x, x, d), op(x, x, e)
+            f, g, h, i, j = op(x, x, f), op(x, x, g), op(x, x, h), op(x, x, i), op(x, x, j)
+            k, m, n, p, q = op(x, x, k), op(x, x, m), op(x, x, n), op(x, x, p), op(x, x, q)
+        return total(a + b + c + d + e + f + g + h + i + j + k + m + n + p + q)
+
+    return CORES * TURNS * 15 / seconds(multiply, [0.1] * CORES)
 
 
 @numba.njit(nogil=True)
@@ -45,7 +59,9 @@ def seconds(work: Callable[..., object], arguments: list[object]) -> float:
 
 
 if __name__ == "__main__":
-    flops = CORES * TURNS * 10 * 2 * LANES / seconds(multiply, [0.1] * CORES)
+    print(f"{rate(fma) * 2 * LANES / 1e9:.0f} GFLOP/s in float32")
+    if HAS_BF16:
+        print(f"{rate(dot) * 4 * LANES / 1e9:.0f} GFLOP/s in bfloat16")
     memory = np.ones((CORES, 4, 2**26 // 4 // CORES + 520), np.int64)
     bandwidth = memory.nbytes / seconds(read, list(memory))
-    print(f"{flops / 1e9:.0f} GFLOP/s in float32, {bandwidth / 1e9:.0f} GB/s")
+    print(f"{bandwidth / 1e9:.0f} GB/s")
