@@ -87,7 +87,8 @@ def assert_writes_alike(folder, tokens=2, loading=(), models=("m",), **fields):
 
 @pytest.mark.parametrize("family", [*PAGED, "lfm2", "mamba", "bloom"])
 def test_a_text_family(tmp_path, family):
-    save_random(tmp_path, family, **(PAGED | UNBATCHED)[family] | {"dtype": torch.bfloat16})
+    options = (PAGED | UNBATCHED)[family] | {"dtype": torch.bfloat16}
+    save_random(tmp_path, family.split()[0], **options)
     assert_writes_alike(tmp_path)
 
 

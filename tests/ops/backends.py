@@ -29,7 +29,6 @@ def make(name):
     if name == "gpu":
         return CudaOps()
     attention.PROGRAMS = 12  # each costs the interpreter milliseconds
-    attention.ROOMY = True  # as on an H100
     ops = CudaOps("cpu", torch.float32)  # the interpreter has no bf16 products
     ops.rehearsals = lambda *_: []  # they would take it minutes
     return ops

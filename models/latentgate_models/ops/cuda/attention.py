@@ -1,8 +1,8 @@
 """Causal attention over pages, with a running softmax, for prompts and decoding in one batch.
 
 One kernel serves two kinds of tile. A single token brings all the heads that share a key head, so
-its keys are read once. A block of a prompt brings one or two. When single tokens are too few to
-fill the GPU, several programs each take a part of the keys, and a second kernel merges the results.
+its keys are read once. A block of a prompt brings one head. When single tokens are too few to fill
+the GPU, several programs each take a part of the keys, and a second kernel merges their results.
 
 A layer's cache is [pages, kv_heads, (k, v), PAGE, head_dim].
 """
@@ -11,7 +11,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import cuda_capability_geq
 
 from latentgate_models.ops import Attention
 from latentgate_models.ops.cuda.planning import BLOCK, PAGE, Plan
@@ -20,7 +19,6 @@ from latentgate_models.ops.cuda.relay import EARLY, take_turn
 PROGRAMS = 512  # that keep a large GPU's memory busy
 PARTS = 16  # at most, of one token's keys
 SMALLEST = 16  # side of a product on the tensor cores
-ROOMY = cuda_capability_geq(9) and not cuda_capability_geq(12)  # 227 KB of shared memory, not 99
 BITS = tl.constexpr(
     1.4426950408889634
 )  # in a nat. Scores are in bits, since 2ˣ is one instruction.
@@ -52,7 +50,6 @@ def attention(
             TOGETHER=together,
             ROWS=max(triton.next_power_of_2(tokens * together), SMALLEST),
             **sizes,
-            num_warps=8 if tokens * together > 64 else 4,
             num_stages=stages,
             launch_pdl=EARLY,
         )
@@ -63,7 +60,7 @@ def attention(
     if singles := len(plan.singles) // 4:
         launch(plan.singles, 1, group, min(max(PROGRAMS // (singles * kv_heads), 1), PARTS))
     if len(plan.blocks):
-        launch(plan.blocks, BLOCK, 2 if ROOMY and group % 2 == 0 else 1, 1)
+        launch(plan.blocks, BLOCK, 1, 1)
 
 
 @triton.jit
