@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from llvmlite import binding
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -14,9 +15,8 @@ from latentgate_models.ops.cpu.tile import PANEL
 from latentgate_models.ops.cpu.vector import LANES
 
 PAIRS = torch.int32  # each holds two bfloat16 numbers that are neighbours in depth
-# It pays only where adders have pipes of their own, as on Zen. But CPUs of one vector width must
-# give the same bits, so that a job can move between them.
-WINOGRAD = LANES == 16
+# It pays only where adders have pipes of their own. Intel's share the multipliers'.
+WINOGRAD = LANES == 16 and binding.get_host_cpu_name().startswith("znver")
 DEEP = 256  # in a shallower product, balancing the rows costs more than it saves
 SLICE = 32 * PANEL  # columns packed at once, so that temporaries stay small
 
