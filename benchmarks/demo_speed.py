@@ -18,6 +18,8 @@ from typing import Any
 import torch
 import typer
 from diffusers import SD3Transformer2DModel, StableDiffusion3Pipeline
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.running import temporary_cluster
 from latentgate_models.checkpoint import DEMO
@@ -117,6 +119,9 @@ def compare(sides: dict[str, Callable[[Requests], list[bytes]]], rounds: list[Re
             f"  {name}: {median:.3g} images/s ({min(warm):.3g} to {max(warm):.3g}); "
             f"latentgate is {ours / median:.2f}x"
         )
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        side(requests)  # diffusers', whose products torch can count
+    print(f"  latentgate: {ours * counter.get_total_flops() / len(requests) / 1e9:.0f} GFLOP/s")
 
 
 if __name__ == "__main__":
