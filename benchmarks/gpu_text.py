@@ -2,6 +2,7 @@
 
 import gc
 import time
+from importlib.metadata import distribution
 from typing import Any, NamedTuple
 
 import torch
@@ -161,6 +162,8 @@ def http(bench: Bench, name: str) -> None:
         import latentgate.gateway.app  # noqa: F401
         from benchmarks.running import temporary_cluster
         from latentgate.bench import Target, Workload, prose
+
+        distribution("latentgate")  # the gateway states its version
     except ModuleNotFoundError as error:
         print(f"the HTTP path is left out: {error}")
         return
