@@ -140,9 +140,8 @@ class Courier:
             except msgspec.DecodeError:
                 self._end_unreadable(claim.id)
                 return None
-            lease = self._leases[token] = Lease(
-                job, Hold(job.id, token), claim.crashes, claim.logged
-            )
+            lease = Lease(job, Hold(job.id, token), claim.crashes, claim.logged)
+            self._leases[token] = lease
         try:
             self._read_log(lease)
         except UnavailableError:

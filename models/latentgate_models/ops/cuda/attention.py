@@ -7,6 +7,8 @@ the GPU, several programs each take a part of the keys, and a second kernel merg
 A layer's cache is [pages, kv_heads, (k, v), PAGE, head_dim].
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -19,9 +21,7 @@ from latentgate_models.ops.cuda.relay import EARLY, take_turn
 PROGRAMS = 512  # that keep a large GPU's memory busy
 PARTS = 16  # at most, of one token's keys
 SMALLEST = 16  # side of a product on the tensor cores
-BITS = tl.constexpr(
-    1.4426950408889634
-)  # in a nat. Scores are in bits, since 2ˣ is one instruction.
+BITS = tl.constexpr(math.log2(math.e))  # scores are scaled by this, since 2ˣ is one instruction
 NOTHING = tl.constexpr(-1e30)  # the peak of no scores; -inf would give NaN when subtracted
 
 
