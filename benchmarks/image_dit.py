@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.demo_speed import Requests, compare, save_variant
-from benchmarks.running import temporary_cluster
+from benchmarks.running import serve, temporary_cluster
 
 SIZE = {"num_layers": 7, "num_attention_heads": 8, "attention_head_dim": 64}
 SHAPE = {"caption_projection_dim": 512, "sample_size": 32, "pos_embed_max_size": 16}
@@ -28,7 +28,7 @@ if __name__ == "__main__":
     with temporary_cluster() as cluster:
         pipeline = save_variant(folder := cluster.folder / "model", **SIZE | SHAPE)
         print(f"{pipeline.transformer.num_parameters() / 1e6:.0f}M parameters")
-        server = cluster.serve("--model", folder, "--redis-url", cluster.redis().url)
+        server = serve(cluster, model=folder)
 
         def ours(requests: Requests) -> list[bytes]:
             reply = server.http.post("/v1/images/generations", json=requests[0]).raise_for_status()

@@ -9,7 +9,7 @@ from typing import Any
 from PIL import Image
 
 from benchmarks.demo_speed import save_variant
-from benchmarks.running import ask, in_turn, peak_mb, run_parts, worker_of
+from benchmarks.running import ask, in_turn, peak_mb, run_parts, serve, worker_of
 from latentgate_models.image.samplers import SAMPLERS
 from tests.image.drawing import encoded, hole, scene
 from tests.processes import Cluster, Server
@@ -34,19 +34,15 @@ def report(cases: dict[str, Callable[[], object]], rounds: int = 5) -> None:
         print(f"{name}: {seconds * 1e3:.0f} ms")
 
 
-def serve(cluster: Cluster, model: object = "demo") -> Server:
-    return cluster.serve("--model", model, "--redis-url", cluster.redis().url)
-
-
 def serve_wide(cluster: Cluster) -> Server:
     """`demo` itself makes only 32 px."""
     save_variant(cluster.folder / "wide", pos_embed_max_size=40)
-    return serve(cluster, cluster.folder / "wide")
+    return serve(cluster, model=cluster.folder / "wide")
 
 
 def features(cluster: Cluster) -> None:
     """16 requests at once."""
-    draw, image = partial(drawing, serve(cluster)), {"image": encoded(scene())}
+    draw, image = partial(drawing, serve(cluster, model="demo")), {"image": encoded(scene())}
     report(
         {name: draw(sampler=name) for name in SAMPLERS}
         | {
@@ -61,13 +57,13 @@ def features(cluster: Cluster) -> None:
 
 def interfaces(cluster: Cluster) -> None:
     """16 requests at once, by every way in."""
-    servers = {"Redis": serve(cluster), "local": cluster.serve("--model", "demo")}
+    servers = {"Redis": serve(cluster, model="demo"), "local": cluster.serve("--model", "demo")}
     ways = product(servers, ["whole", "stream", "background"])
     report({f"{name}, {way}": drawing(servers[name], interface=way) for name, way in ways}, 9)
 
 
 def sizes(cluster: Cluster) -> None:
-    server, wide = serve(cluster), serve_wide(cluster)
+    server, wide = serve(cluster, model="demo"), serve_wide(cluster)
     draw = partial(drawing, server, 1)
     photo = partial(draw, size="32x32", strength=1)
     report(

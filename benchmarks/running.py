@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from tests.processes import Cluster, Server
+from tests.processes import SMOL, Cluster, Server
 
 
 @contextmanager
@@ -26,6 +26,11 @@ def run_parts(*parts: Callable[[Cluster], None]) -> None:
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             with temporary_cluster() as cluster:
                 part(cluster)
+
+
+def serve(cluster: Cluster, *arguments: object, model: object = SMOL) -> Server:
+    """Through a Redis of its own."""
+    return cluster.serve("--model", model, "--redis-url", cluster.redis().url, *arguments)
 
 
 def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:

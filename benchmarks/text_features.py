@@ -12,10 +12,10 @@ from statistics import median
 
 from peft import LoraConfig, get_peft_model
 
-from benchmarks.running import ask, in_turn, peak_mb, run_parts, timed, worker_of
+from benchmarks.running import ask, in_turn, peak_mb, run_parts, serve, timed, worker_of
 from latentgate.bench import FIRST_TOKEN, WORKLOADS, Target, Workload, prose
 from latentgate_models.checkpoint import locate
-from tests.processes import SMOL, Cluster, Server
+from tests.processes import SMOL, Cluster
 from tests.text.checkpoints import oracle
 
 ROUNDS = 3
@@ -200,10 +200,6 @@ def diffusion(cluster: Cluster) -> None:
         body["prompt"] = [" ".join(islice(words, length)) for length in lengths]
         _, seconds = timed(ask, server, "/v1/completions", "whole", body)
         print(f"{name}: {len(lengths) * tokens / seconds:.0f} tokens/s")
-
-
-def serve(cluster: Cluster, *arguments: object, model: object = SMOL) -> Server:
-    return cluster.serve("--model", model, "--redis-url", cluster.redis().url, *arguments)
 
 
 if __name__ == "__main__":
