@@ -94,6 +94,17 @@ def test_echo_scores_every_prompt_token_on_a_warm_cache(server):
     assert all(map(text.startswith, logprobs.tokens, logprobs.text_offset))
 
 
+def test_a_special_token_stops_a_completion_or_else_takes_no_room(server):
+    prompt = "<|im_start|>user\nSay hi.<|im_end|>\n"
+    options = {"model": SMOL, "prompt": prompt, "temperature": 0, "max_tokens": 6}
+    [stopped] = server.openai.completions.create(**options, stop=["<|im_start|>"]).choices
+    assert (stopped.text, stopped.finish_reason) == ("", "stop")
+    [choice] = server.openai.completions.create(**options, logprobs=0).choices
+    (hidden, *tokens), offsets = choice.logprobs.tokens, choice.logprobs.text_offset
+    assert (hidden, offsets[0]) == ("<|im_start|>", 0)
+    assert all(map(choice.text.startswith, tokens, offsets[1:]))
+
+
 def test_penalties_and_bias_match_their_definitions(server):
     tokenizer, model = AutoTokenizer.from_pretrained(SMOL), oracle(SMOL)
     tokens = tokenizer("one two one two one")["input_ids"]

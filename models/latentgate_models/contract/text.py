@@ -59,6 +59,7 @@ class TextRequest(Value, tag="text"):
     add_special_tokens: bool = True  # to a prompt that is a string
     suffix: str = ""  # for diffusion: the text after the gap
     num_inference_steps: int | None = None  # for diffusion: passes over each block
+    cache_salt: str = ""  # only requests with the same one share a prefix cache
 
 
 class TokenizeRequest(Value, tag="tokenize"):

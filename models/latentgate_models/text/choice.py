@@ -10,6 +10,7 @@ from latentgate_models.ops import Draw, Score
 from latentgate_models.text.grammar import Constraint
 from latentgate_models.text.sampling import Sampler
 from latentgate_models.text.scheduler import Sequence
+from latentgate_models.text.stops import StopStrings
 from latentgate_models.text.transcript import Transcript
 from latentgate_models.text.vocabulary import Vocabulary
 
@@ -30,6 +31,7 @@ class Choice:
     limit: int
     ends: frozenset[int]
     hidden: frozenset[int]  # tokens that add no text
+    stops: StopStrings
     echo: Echo | None  # until it is sent
     suffix: list[int]
     generated: int = 0
@@ -54,15 +56,20 @@ class Choice:
         ended = token in self.ends or self.constraint.complete
         last = ended or self.generated == self.limit
         piece = b"" if token in self.hidden else self.vocabulary.pieces[token]
-        parts = self.transcript.feed(piece, last, self.generated >= self.request.min_tokens)
+        text, reasoning, calls = self.transcript.feed(
+            self.stops.placeholders.get(token, piece),
+            last,
+            self.generated >= self.request.min_tokens,
+        )
+        text, reasoning = map(self.stops.without_placeholders, (text, reasoning))
         if self.transcript.stopped:
             self.finish = "stop"
         elif ended:
             self.finish = "tool_calls" if self.transcript.calls else "stop"
         elif last:
             self.finish = "length"
-        logprob = None if self.request.logprobs is None else self.describe(token, score)
-        return Delta(self.index, token, *parts, logprob, self.finish)
+        logprob = None if self.request.logprobs is None else self.describe(token, score, piece)
+        return Delta(self.index, token, text, reasoning, calls, logprob, self.finish)
 
     def begin_echo(self) -> None:
         """The prompt's tokens may spell more than its text, such as a BOS, at its start."""
@@ -71,10 +78,11 @@ class Choice:
         self.offset = len(self.echo.text) - len(spelled.decode(errors="replace"))
         self.echo.logprobs.append(self.describe(self.sequence.tokens[0], None))
 
-    def describe(self, token: int, score: Score | None) -> Logprob:
-        """Call it for each reported token in turn: it counts characters."""
+    def describe(self, token: int, score: Score | None, shown: bytes | None = None) -> Logprob:
+        """Call it for each reported token in turn: it counts the characters that are `shown`,
+        by default all of the token's."""
         pieces, offset = self.vocabulary.pieces, max(self.offset, 0)
-        self.offset += len(self._characters.decode(pieces[token]))
+        self.offset += len(self._characters.decode(pieces[token] if shown is None else shown))
         if not score:
             return Logprob(pieces[token], None, offset=offset)
         if math.isnan(score.logprob):

@@ -24,6 +24,7 @@ from latentgate_models.text.dialects import END_THINK, THINK
 from latentgate_models.text.grammar import Constraint, constrain
 from latentgate_models.text.sampling import Sampler
 from latentgate_models.text.scheduler import Sequence
+from latentgate_models.text.stops import StopStrings
 from latentgate_models.text.transcript import Calling, Transcript, Watch
 from latentgate_models.text.vocabulary import Vocabulary
 
@@ -132,7 +133,8 @@ class Preparer:
                 f"the prompt has {given} tokens and `max_tokens` is {wanted}. "
                 f"Shorten it, or set `max_tokens` to {context - given} or less"
             )
-        limit = context - given if wanted is None else wanted
+        usual = max(self._defaults.get("max_new_tokens") or context, request.min_tokens)
+        limit = min(usual, context - given) if wanted is None else wanted
         if isinstance(prompt, Chat):
             return _Fitted(tokens, suffix, limit, prompt.tools, self._thought(tokens))
         return _Fitted(tokens, suffix, limit, [], None)
@@ -166,6 +168,7 @@ class Preparer:
         markup = (repr(dialect) if tools else "") + (THINK + END_THINK if thought else "")
         shown = {token for text, token in vocabulary.added.items() if text in markup}
         hidden = (vocabulary.special | vocabulary.ends) - shown | ends
+        stops = StopStrings(request.stop, vocabulary.added, hidden - ends)
         adapter = job.model if job.model in self.adapters else None
         echo = None
         if request.echo:
@@ -181,7 +184,7 @@ class Preparer:
                 request,
                 adapter,
                 vocabulary,
-                Sequence(tokens.copy(), repr((job.tenant, adapter)), scoring),
+                Sequence(tokens.copy(), repr((job.tenant, adapter, request.cache_salt)), scoring),
                 Sampler(
                     request.sampling,
                     self._defaults,
@@ -192,7 +195,7 @@ class Preparer:
                 ),
                 own,
                 Transcript(
-                    request.stop,
+                    stops.strings,
                     thought,
                     Calling(dialect, trigger, own.begin_calls) if tools else None,
                     drop_space=vocabulary.adds_space and isinstance(prompt, Chat),
@@ -200,6 +203,7 @@ class Preparer:
                 limit,
                 ends,
                 hidden,
+                stops,
                 None if echo is None else Echo(index, echo),
                 suffix,
                 offset=len(echo or ""),

@@ -73,13 +73,18 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     @app.exception_handler(ValidationError)
     async def invalid(_: Request, error: RequestValidationError | ValidationError) -> JsonResponse:
-        # A union reports each of its members; the one that got furthest is the one that was meant.
-        worst = max(error.errors(), key=lambda each: len(each["loc"]))
+        # A union reports each of its members. The one that was meant got furthest or, failing
+        # that, objects to more than the input's type.
+        worst = max(error.errors(), key=lambda e: (len(e["loc"]), not e["type"].endswith("_type")))
         path = worst["loc"][isinstance(error, RequestValidationError) :]
         field = "".join(
             f"[{part}]" if isinstance(part, int) else f".{part}"
             for part in path
             if isinstance(part, int) or (part.isidentifier() and part not in ("str", "int"))
         ).lstrip(".")
+        if worst["type"] == "unsupported":
+            field = f"{field}.{worst['ctx']['field']}".lstrip(".")
+            message = f"`{field}` is not supported: {worst['msg']}."
+            return error_response(Failed(400, message, field))
         cause = worst["msg"].removeprefix("Value error, ")
         return error_response(Failed(400, f"{field or 'The body'}: {cause}.", field or None))

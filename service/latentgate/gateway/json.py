@@ -1,8 +1,8 @@
 """JSON bodies, in and out."""
 
 import codecs
-from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, TypeVar
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 import pydantic_core
@@ -23,15 +23,34 @@ class JsonResponse(JSONResponse):
         return msgspec.json.encode(content)
 
 
+class Unsupported(NamedTuple):
+    """A field of another server that would change the result, and that we do not implement."""
+
+    remedy: str
+    neutral: Sequence[object] = (False, "", [], {})  # values that change nothing; 0 == False
+
+
+def refuse(remedy: str, names: str = "", /, **neutral: Sequence[object]) -> dict[str, Unsupported]:
+    """Fields in `names` pass when empty, zero or false. The others list the values that pass."""
+    listed = {name: Unsupported(remedy, values) for name, values in neutral.items()}
+    return dict.fromkeys(names.split(), Unsupported(remedy)) | listed
+
+
 class Body(BaseModel):
     """A request's object. `null` means "not given", and unknown fields are ignored."""
 
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
+
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
+    def _given_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {name: value for name, value in fields.items() if value is not None}
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name, (remedy, neutral) in cls.unsupported.items():
+            if name in given and given[name] not in neutral:
+                raise pydantic_core.PydanticCustomError("unsupported", remedy, {"field": name})
+        return given
 
 
 class _JsonRequest(Request):

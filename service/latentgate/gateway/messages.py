@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import pydantic_core
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, field_validator
 
+from latentgate.gateway import text_unsupported
 from latentgate.gateway.json import Body, Items
 from latentgate_models.contract.text import Chat, Json
 
@@ -36,14 +37,27 @@ Schema = Annotated[Json, AfterValidator(_within_limit)]
 
 
 class Function(Body):
+    unsupported = text_unsupported.TOOL
+
     name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
     description: str | None = None
     parameters: Schema | None = None
 
 
 class Tool(Body):
+    unsupported = text_unsupported.TOOL
+
     type: Literal["function"] = "function"
     function: Function
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
 
 
 class Call(Body):
@@ -58,6 +72,8 @@ class ToolCall(Body):
 
 
 class Part(Body):
+    unsupported = text_unsupported.PART
+
     type: str = "text"
     text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
 
@@ -70,9 +86,13 @@ class Part(Body):
 
 
 class Message(Body):
+    unsupported = text_unsupported.MESSAGE
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[Part] = ""
+    refusal: str = Field("", exclude=True, description="Read as more of `content`.")
     name: str | None = None
+    phase: str | None = None
     tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
     reasoning_content: str | None = Field(
@@ -82,14 +102,27 @@ class Message(Body):
     def for_template(self) -> Json:
         # Templates test whether a key is present, so empty ones are left out.
         fields = {name: value for name, value in self.model_dump().items() if value}
-        parts = [Part(text=self.content)] if isinstance(self.content, str) else self.content
+        texts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
+        content = "\n".join(filter(None, ["\n".join(texts), self.refusal]))
         role = "system" if self.role == "developer" else self.role
-        return fields | {"role": role, "content": "\n".join(part.text for part in parts)}
+        return fields | {"role": role, "content": content}
+
+
+class Reasoning(Body):
+    unsupported = text_unsupported.REASONING
+
+    effort: str | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
+    enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
 
 
 class Conversation(Body):
+    """All that decides a chat's prompt."""
+
     messages: Items[Message] = []
     tools: Items[Tool] = Field([], max_length=128)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    reasoning_effort: str | None = Field(None, description="`none` turns a model's thinking off.")
+    reasoning: Reasoning = Field(default_factory=Reasoning, description="SGLang's spelling.")
     add_generation_prompt: bool = True
     chat_template_kwargs: Json = Field({}, description="Variables for the chat template.")
 
@@ -105,10 +138,16 @@ class Conversation(Body):
             raise ValueError(f"send at most {MAX_PIECES} messages, parts and calls in all")
         return messages
 
-    def chat(self, **template_kwargs: Any) -> Chat:
+    def chat(self) -> Chat:
+        thinking: Json = {}
+        if effort := self.reasoning_effort or self.reasoning.effort:
+            thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if self.reasoning.enabled is not None:
+            thinking["enable_thinking"] = self.reasoning.enabled
+        tools = [] if self.tool_choice == "none" else self.tools
         return Chat(
             [message.for_template() for message in self.messages],
-            [tool.model_dump(exclude_none=True) for tool in self.tools],
-            template_kwargs | self.chat_template_kwargs,
+            [tool.model_dump(exclude_none=True) for tool in tools],
+            thinking | self.chat_template_kwargs,
             self.add_generation_prompt,
         )

@@ -1,13 +1,14 @@
 """The text endpoints' request bodies, and the engine requests that they become."""
 
-from collections.abc import Sequence
+from hashlib import sha256
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, ConfigDict, Field, StrictInt, model_validator
+from pydantic import AliasChoices, ConfigDict, Field, StrictInt
 
+from latentgate.gateway import text_unsupported
 from latentgate.gateway.desk import Generation
 from latentgate.gateway.json import Body, Items
-from latentgate.gateway.messages import Conversation, Message, Schema
+from latentgate.gateway.messages import Conversation, Message, NamedTool, Schema
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import (
     Json,
@@ -21,38 +22,17 @@ from latentgate_models.contract.text import (
 MAX_CHOICES = 128
 EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Fields of OpenAI, vLLM and llama.cpp that change the result and that we do not implement, under
-# what to do instead. Each is accepted when it is empty or, if it is in OFF, has a value there.
-REMEDIES = {
-    "use `tools` and `tool_choice`": "functions function_call",
-    "use `response_format`": "guided_json guided_regex guided_choice guided_grammar "
-    "structured_outputs grammar json_schema",
-    "use `logit_bias`": "bad_words allowed_token_ids",
-    "use `echo` with `logprobs` on /v1/completions": "prompt_logprobs echo",
-    "use `n`": "best_of use_beam_search length_penalty",
-    "use `temperature`, `top_p`, `top_k`, `min_p` and the penalties": "mirostat dynatemp_range "
-    "dry_multiplier xtc_probability top_a typical_p tfs_z no_repeat_ngram_size",
-    "leave it out": "audio modalities verbosity moderation chat_template documents lora "
-    "continue_final_message include_stop_str_in_output truncate_prompt_tokens prompt_embeds "
-    "skip_special_tokens web_search_options add_special_tokens suffix",
-}
-UNSUPPORTED = {name: remedy for remedy, names in REMEDIES.items() for name in names.split()}
-OFF: dict[str, Sequence[object]] = {
-    **dict.fromkeys(
-        ["best_of", "length_penalty", "typical_p", "tfs_z", "skip_special_tokens"], (1,)
-    ),
-    **dict.fromkeys(["prompt_logprobs", "web_search_options"], ()),
-    "function_call": ["none"],
-    "modalities": [["text"]],
-    "verbosity": ["medium"],
-}
-
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 LIMIT = AliasChoices("max_tokens", "max_completion_tokens", "n_predict")
-ADD_SPECIAL = Field(True, description="For a string `prompt`: add BOS if the model does.")
+ADD_SPECIAL = Field(
+    True,
+    validation_alias=AliasChoices("add_special_tokens", "add_special"),
+    description="For a string `prompt`: add BOS if the model does.",
+)
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(max_length=1000)]
+Salt = Annotated[str, Field(max_length=1024)]
 
 
 class StreamOptions(Body):
@@ -60,7 +40,9 @@ class StreamOptions(Body):
 
 
 class NamedSchema(Body):
-    schema_: Schema = Field({"type": "object"}, alias="schema")
+    unsupported = text_unsupported.NAMED_SCHEMA
+
+    schema_: Schema | None = Field(None, alias="schema")
 
 
 class ResponseFormat(Body):
@@ -71,16 +53,17 @@ class ResponseFormat(Body):
     def required(self) -> Json | None:
         if self.type == "text":
             return None
-        schema = self.json_schema.schema_ if self.json_schema else self.schema_
-        if schema is None and self.type == "json_schema":
+        if self.json_schema and self.json_schema.schema_ is not None:
+            return self.json_schema.schema_
+        if self.schema_ is None and self.type == "json_schema" and not self.json_schema:
             raise RequestError("Give the schema in `json_schema.schema`.", "response_format")
-        return {"type": "object"} if schema is None else schema
+        return {"type": "object"} if self.schema_ is None else self.schema_
 
 
 class TextBody(Generation):
     """Sampling fields that are left out follow the checkpoint's generation config."""
 
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     max_tokens: Count | None = Field(None, validation_alias=LIMIT)
     min_tokens: Count = Field(0, description="Nothing but `max_tokens` ends a choice before this.")
     temperature: float | None = Field(None, ge=0, le=100)
@@ -92,6 +75,7 @@ class TextBody(Generation):
     repetition_penalty: float | None = Field(
         None, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
+    repeat_last_n: int = Field(-1, description="With a penalty, only -1: the whole context.")
     logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, max_length=10_000, fail_fast=True
     )
@@ -103,15 +87,15 @@ class TextBody(Generation):
     )
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    cache_salt: Salt = Field(
+        "", description="Only requests with the same salt share a prefix cache."
+    )
+    extra_key: Salt = Field("", description="SGLang's second salt.")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, fields: Any) -> Any:
-        if isinstance(fields, dict):
-            for name in UNSUPPORTED.keys() & fields.keys() - cls.model_fields.keys():
-                if fields[name] not in (None, *OFF.get(name, (False, "", [], {}))):
-                    raise RequestError(f"`{name}` is not supported: {UNSUPPORTED[name]}.", name)
-        return fields
+    def _salt_digest(self) -> str:
+        """A salt is a secret, so it is not stored."""
+        salts = self.cache_salt, self.extra_key
+        return sha256(ascii(salts).encode()).hexdigest() if any(salts) else ""
 
     def _request(self, prompts: list[Prompt], max_tokens: int | None, **more: Any) -> TextRequest:
         if len(prompts) * self.n > MAX_CHOICES:
@@ -121,6 +105,14 @@ class TextBody(Generation):
             raise RequestError(message, "prompt")
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise RequestError(f"`min_tokens` is over `max_tokens`, {max_tokens}.", "min_tokens")
+        penalties = (
+            (self.repetition_penalty or 1) - 1,
+            self.presence_penalty,
+            self.frequency_penalty,
+        )
+        if self.repeat_last_n != -1 and any(penalties):
+            message = "`repeat_last_n` is not supported: penalties have no window, so use -1."
+            raise RequestError(message, "repeat_last_n")
         sampling = Sampling(
             self.temperature,
             self.top_p,
@@ -142,11 +134,13 @@ class TextBody(Generation):
             self.ignore_eos,
             json_schema=self.response_format.required() if self.response_format else None,
             num_inference_steps=self.num_inference_steps,
+            cache_salt=self._salt_digest(),
             **more,
         )
 
 
 class CompletionBody(TextBody):
+    unsupported = text_unsupported.COMPLETION
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"model": EXAMPLE_MODEL, "prompt": "Once upon a time", "max_tokens": 32}]
@@ -174,16 +168,8 @@ class CompletionBody(TextBody):
         )
 
 
-class FunctionName(Body):
-    name: str
-
-
-class NamedTool(Body):
-    type: Literal["function"] = "function"
-    function: FunctionName
-
-
 class ChatBody(TextBody, Conversation):
+    unsupported = text_unsupported.CHAT
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [
@@ -200,18 +186,14 @@ class ChatBody(TextBody, Conversation):
     max_completion_tokens: Count | None = Field(None, description="By default, all that fit.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = Field(None, description="`none` turns a model's thinking off.")
 
     def request(self) -> TextRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
-        effort = self.reasoning_effort
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         limit = self.max_completion_tokens
         return self._request(
-            [self.chat(**thinking) if effort else self.chat()],
+            [self.chat()],
             self.max_tokens if limit is None else limit,
             logprobs=self.top_logprobs if self.logprobs else None,
             tool_choice=self._tool_choice(),
@@ -231,6 +213,7 @@ class ChatBody(TextBody, Conversation):
 
 
 class TokenizeBody(Conversation):
+    unsupported = text_unsupported.TOKENIZE
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"model": EXAMPLE_MODEL, "prompt": "Hello there"}]}
     )
@@ -242,11 +225,19 @@ class TokenizeBody(Conversation):
     def request(self) -> TokenizeRequest:
         if (self.prompt is None) != bool(self.messages):
             raise RequestError("Give either `prompt` or `messages`.", "prompt")
+        if (
+            self.messages
+            and self.add_special_tokens
+            and "add_special_tokens" in self.model_fields_set
+        ):
+            message = "The chat template adds the special tokens: leave `add_special_tokens` out."
+            raise RequestError(message, "add_special_tokens")
         prompt = self.chat() if self.prompt is None else self.prompt
         return TokenizeRequest(prompt, self.add_special_tokens)
 
 
 class DetokenizeBody(Body):
+    unsupported = text_unsupported.DETOKENIZE
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"model": EXAMPLE_MODEL, "tokens": [19556, 665]}]}
     )

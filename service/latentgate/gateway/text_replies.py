@@ -147,6 +147,10 @@ class CompletionReply(Reply, tag="completion"):
 
     def whole(self, job: Job, log: Sequence[Event]) -> object:
         choices = [_completion_choice(index, events) for index, events in _by_choice(log)]
+        for choice in choices:
+            if logprobs := choice["logprobs"]:  # a stop string's tokens were cut from the text
+                end = len(choice["text"])
+                logprobs["text_offset"] = [min(at, end) for at in logprobs["text_offset"]]
         return _envelope(job, "text_completion", choices, log[-1])
 
 
