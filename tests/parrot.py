@@ -50,6 +50,7 @@ LAYOUTS = {
     "granite": (["<|tool_call|>"], f"<|tool_call|>[{ARGUMENTS}]", ""),
     "plain": ([], "", ""),
     "thinker": (["<think>", "</think>"], "", "<think>"),
+    "spelling-thinker": ([], "", "<think>"),
 }
 
 

@@ -326,6 +326,32 @@ def test_reasoning_has_its_own_field(models):
     assert summary(opened.chat(opened.messages(*thinking, "Yes.")))[:2] == ("Yes.", "Hm. Stop.")
 
 
+def test_a_schema_or_a_call_follows_reasoning_whose_end_is_several_tokens(models):
+    model = models["spelling-thinker"]
+    thinking = "<think>", "Hm.</think>\n\n"  # its template says the first piece
+    reply = model.chat(
+        model.messages(*thinking, '{"a": 1}'), response_format={"type": "json_object"}
+    )
+    assert summary(reply)[:2] == ('{"a": 1}', "Hm.")
+    reply = model.chat(
+        model.messages(*thinking, TWO_CALLS["plain"]), tools=TOOLS, tool_choice="required"
+    )
+    assert (summary(reply)[1], len(reply.message.tool_calls)) == ("Hm.", 2)
+
+
+def test_an_optional_key_may_follow_a_later_one(model):
+    schema = {
+        "type": "object",
+        "properties": {key: {"type": "integer"} for key in ("end", "start")},
+    }
+    meant = '{"start": 3, "end": 7}'
+    call = f'<tool_call>\n{{"name": "read", "arguments": {meant}}}\n</tool_call>'
+    tools = [{"type": "function", "function": {"name": "read", "parameters": schema}}]
+    assert summary(model.chat(model.messages(call), tools=tools))[2] == [("read", meant)]
+    wanted = {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}
+    assert model.chat(model.messages(meant), response_format=wanted).message.content == meant
+
+
 def test_a_model_fond_of_newlines_still_ends_its_document(model):
     schema = {
         "properties": {"ok": {"type": "boolean"}},

@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
@@ -11,16 +10,14 @@ from llguidance import LLMatcher, LLParserLimits
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import Json, ToolChoice
 from latentgate_models.text.dialects import END_THINK, THINK, Dialect
+from latentgate_models.text.schema import SchemaError, cause_of, read_parameters, read_schema
+from latentgate_models.text.schema_rules import JsonRules
+from latentgate_models.text.unique_keys import UniqueKeys
 from latentgate_models.text.vocabulary import Vocabulary
 
-# One fixed layout, that of `json.dumps`: with free whitespace, a model can pad for ever.
-LAYOUT = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "coerce_one_of": True,
-}
-FRAGILE = "pattern format minimum maximum exclusiveMinimum exclusiveMaximum multipleOf".split()
+# Closing an object completes a few of the parser's items for each of its members.
+LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+NO_PARAMETERS: Json = {"properties": {}}
 
 
 @dataclass
@@ -28,13 +25,14 @@ class Constraint:
     """One choice's place in its grammar."""
 
     vocabulary: Vocabulary
+    keys: UniqueKeys
     matcher: LLMatcher | None = None  # `None` while the text is free
     calls: LLMatcher | None = None  # takes over after a dialect's marker
     field: str = "response_format"
 
     def fork(self) -> "Constraint":
         matcher = self.matcher and self.matcher.deep_copy()
-        return Constraint(self.vocabulary, matcher, self.calls, self.field)
+        return Constraint(self.vocabulary, self.keys.fork(), matcher, self.calls, self.field)
 
     @property
     def complete(self) -> bool:
@@ -43,14 +41,25 @@ class Constraint:
     def allowed(self) -> np.ndarray | None:
         if not self.matcher:
             return None
-        bits = self.matcher.compute_bitmask()
+        mask = np.frombuffer(self.matcher.compute_bitmask(), np.int32)
         _check(self.matcher, self.field)
-        return np.frombuffer(bits, np.int32)
+        if forbidden := list(self.keys.forbidden(self.vocabulary, self._admits)):
+            mask, tokens = mask.copy(), np.array(forbidden, np.int32)
+            np.bitwise_and.at(mask, tokens >> 5, ~(1 << (tokens & 31)))
+            if not mask.any():
+                raise _refusal(self.field, "the model began a key that can only repeat another")
+        return mask
+
+    def _admits(self, text: bytes) -> bool:
+        assert self.matcher and self.vocabulary.guide
+        tokens = self.vocabulary.guide.tokenize_bytes(text)
+        return self.matcher.validate_tokens(tokens) == len(tokens)
 
     def accept(self, token: int) -> None:
         if self.matcher:
             self.matcher.consume_token(token)
             _check(self.matcher, self.field)
+            self.keys.feed(self.vocabulary.pieces[token])
 
     def begin_calls(self, text: str) -> bool:
         """`text` came with the marker, in one token. False if no call can start so."""
@@ -59,6 +68,8 @@ class Constraint:
         if matcher.try_consume_tokens(tokens) < len(tokens):
             return False
         self.matcher, self.field = matcher, "tools"
+        self.keys = UniqueKeys(self.keys.untracked)
+        self.keys.feed(text.encode())
         return True
 
 
@@ -71,30 +82,40 @@ def constrain(
     thought: str | None,
 ) -> Constraint:
     """`thought` says whether reasoning, which stays free, is "open" or "possible" at the start."""
-    constraint, options, rules = Constraint(vocabulary), [], ""
+    values, options, rules = JsonRules(), [], ""
+    start = {"open": THINK.encode(), "possible": b""}[thought] if thought else None
+    constraint = Constraint(vocabulary, UniqueKeys(values.untracked_keys, start))
     if tools:
-        rules = _call_rules(vocabulary, tools, choice, dialect)
-        constraint.calls = _compile(vocabulary, f"start: calls\n{rules}", "tools")
+        rules = _call_rules(vocabulary, tools, choice, dialect, values)
+        constraint.calls = _compile(vocabulary, f"start: calls\n{rules}{values}", "tools")
     if tools and (choice.mode == "required" or schema is not None):
         options.append(f"{_literal(vocabulary, dialect.marker)} calls")
+        constraint.field = "tools"
     if schema is not None and choice.mode != "required":
-        options.append("document")
-        rules += f"document: {_json(schema)}\n"
+        constraint.field = "response_format"
+        try:
+            options.append(values.add(read_schema(schema)))
+        except SchemaError as error:
+            raise _refusal(constraint.field, str(error)) from None
     if options:
-        constraint.field = "response_format" if "document" in options else "tools"
-        start = f"start: {_thinking(vocabulary, thought)} ({' | '.join(options)})\n"
-        constraint.matcher = _compile(vocabulary, start + rules, constraint.field)
+        rules += _start_rules(vocabulary, thought, " | ".join(options))
+        constraint.matcher = _compile(vocabulary, f"{rules}{values}", constraint.field)
     return constraint
 
 
 def _call_rules(
-    vocabulary: Vocabulary, tools: list[Json], choice: ToolChoice, dialect: Dialect
+    vocabulary: Vocabulary,
+    tools: list[Json],
+    choice: ToolChoice,
+    dialect: Dialect,
+    values: JsonRules,
 ) -> str:
-    rules, calls = [], []
-    for i, function in enumerate(tool["function"] for tool in tools):
+    calls = []
+    for function in (tool["function"] for tool in tools):
         if choice.name in (None, function["name"]):
-            rules.append(f"arguments_{i}: {_arguments(function)}\n")
-            calls.append(f"{_literal(vocabulary, function['name'] + dialect.middle)} arguments_{i}")
+            parameters = function.get("parameters", NO_PARAMETERS)
+            arguments = values.add(read_parameters(parameters))
+            calls.append(f"{_literal(vocabulary, function['name'] + dialect.middle)} {arguments}")
     more = (
         f"({_literal(vocabulary, dialect.joint)} call)*"
         if dialect.joint and choice.parallel
@@ -102,48 +123,19 @@ def _call_rules(
     )
     opening, closing = (_literal(vocabulary, text) for text in (dialect.opening, dialect.closing))
     space = '" "?' if dialect.marker else ""
-    rules.append(f"call: {' | '.join(calls)}\n")
-    return f"calls: {space} {opening} call {more} {closing}\n{''.join(rules)}"
+    return f"calls: {space} {opening} call {more} {closing}\ncall: {' | '.join(calls)}\n"
 
 
-def _arguments(function: Json) -> str:
-    """As much of a tool's schema as can be enforced. One odd tool must not refuse a whole turn."""
-    schema = function.get("parameters", {"properties": {}}) | {"type": "object"}
-    names, required = schema.get("properties"), schema.get("required", [])
-    if (
-        isinstance(names, dict)
-        and isinstance(required, list)
-        and all(str(n) in names for n in required)
-    ):
-        schema.setdefault("additionalProperties", False)
-    for rule in _json(schema, lenient=True), _json(_loosened(schema), lenient=True):
-        if not LLMatcher.validate_grammar_with_warnings(f"start: {rule}")[0]:
-            return rule
-    return _json({"type": "object"})
-
-
-def _loosened(schema: Any) -> Any:
-    """Without the keywords whose real uses llguidance most often refuses, such as a lookahead."""
-    if isinstance(schema, list):
-        return list(map(_loosened, schema))
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: _loosened(value)
-        for key, value in schema.items()
-        if isinstance(value, dict) or (key not in FRAGILE and (key, value) != ("type", "any"))
-    }
-
-
-def _thinking(vocabulary: Vocabulary, thought: str | None) -> str:
-    if not thought or END_THINK not in vocabulary.added:
-        return ""
-    rest = rf"/(?s:.*)/ {_literal(vocabulary, END_THINK)} /\n{{1,2}}/?"
-    return rest if thought == "open" else f"({_literal(vocabulary, THINK)} {rest})?"
-
-
-def _json(schema: Json, lenient: bool = False) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": LAYOUT | {"lenient": lenient}})
+def _start_rules(vocabulary: Vocabulary, thought: str | None, answer: str) -> str:
+    """Reasoning ends at the first `</think>`, be that one control token or spelled in several."""
+    if not thought:
+        return f"start: {answer}\n"
+    end = _literal(vocabulary, END_THINK)
+    ended = f"(spelled | /(?s:.*)/ {end})" if end.startswith("<[") else "spelled"
+    reasoning = rf"{ended} /\n{{1,2}}/?"
+    if thought == "possible":
+        reasoning = f"({_literal(vocabulary, THINK)} {reasoning})?"
+    return f'start: {reasoning} ({answer})\nspelled[lazy]: /(?s:.*)/ "{END_THINK}"\n'
 
 
 def _literal(vocabulary: Vocabulary, text: str) -> str:
@@ -161,9 +153,8 @@ def _literal(vocabulary: Vocabulary, text: str) -> str:
 def _compile(vocabulary: Vocabulary, lark: str, field: str) -> LLMatcher:
     if not vocabulary.guide:
         raise RequestError(f"This model's tokenizer cannot enforce `{field}`: leave it out.", field)
-    limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(
-        vocabulary.guide, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits
+        vocabulary.guide, LLMatcher.grammar_from_lark(lark), log_level=0, limits=LIMITS
     )
     matcher.compute_bitmask()  # the first mask is the slow one, and copies inherit its work
     _check(matcher, field)
@@ -172,7 +163,8 @@ def _compile(vocabulary: Vocabulary, lark: str, field: str) -> LLMatcher:
 
 def _check(matcher: LLMatcher, field: str) -> None:
     if matcher.is_error():
-        # After the cause comes a numbered excerpt of our grammar, which is no help to a client.
-        cause = re.sub(r"^at \d+\(\d+\): |\n *\d+ \|.*", "", matcher.get_error(), flags=re.DOTALL)
-        cause = " ".join(cause.split())
-        raise RequestError(f"The schema in `{field}` cannot be enforced: {cause[:500]}", field)
+        raise _refusal(field, cause_of(matcher.get_error()))
+
+
+def _refusal(field: str, cause: str) -> RequestError:
+    return RequestError(f"The schema in `{field}` cannot be enforced: {cause[:500]}", field)
