@@ -9,7 +9,7 @@ from latentgate_models.contract import Done
 from latentgate_models.image import gpu
 from latentgate_models.image.darkroom import Darkroom
 from latentgate_models.image.engine import ImageEngine, load_image_engine
-from latentgate_models.image.families import load_family
+from latentgate_models.image.families import find_family
 from latentgate_models.image.parts import Parts
 from tests.gpu.oracle import paint
 from tests.image import checkpoints
@@ -22,7 +22,8 @@ PROMPT = "A cab, black"
 def engine_on(device, folder):
     if device == "gpu":
         return load_image_engine(folder, device="cuda")
-    family = load_family(Parts(folder, "cpu", adapted=True))  # diffusers' network, as on a GPU
+    parts = Parts(folder, "cpu", adapted=True)  # diffusers' network, as on a GPU
+    family = find_family(parts)(parts)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gpu, "GRAPH_PASSES", 10)
         patch.setattr(gpu, "SIGHTINGS", 1)
@@ -74,7 +75,8 @@ def test_latents_on_compiled_blocks_at_a_size_with_no_graph(tmp_path, monkeypatc
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
     checkpoints.save("sd3", folder := tmp_path_factory.mktemp("sd3"))
-    return load_family(Parts(folder, "cpu", adapted=True))
+    parts = Parts(folder, "cpu", adapted=True)
+    return find_family(parts)(parts)
 
 
 def test_denoising_goes_on_while_an_image_is_decoded(family, monkeypatch):

@@ -176,7 +176,7 @@ def test_edits_match_the_editing_pipelines(family, monkeypatch, masked, strength
     [
         ("model_index.json", {"_class_name": "SanaPipeline"}, "SanaPipeline"),
         ("scheduler/scheduler_config.json", {"_class_name": "LCMScheduler"}, "LCMScheduler"),
-        ("scheduler/scheduler_config.json", {"thresholding": True}, "thresholding"),
+        ("scheduler/scheduler_config.json", {"prediction_type": "flow"}, "prediction_type"),
         ("unet/config.json", {"in_channels": 9}, "did not load"),
     ],
 )

@@ -35,15 +35,17 @@ def test_adapters_and_the_base_model_share_an_engine(family, tmp_path):
         assert distance(pixels(events[0].data), pixels(untouched[0].data)) > 5
 
 
-@pytest.mark.parametrize("rslora", [False, True])
-def test_a_peft_folder_with_convolutions_and_its_own_alpha(family, tmp_path, rslora):
+@pytest.mark.parametrize(
+    ("rslora", "pattern"), [(False, "to_v"), (True, "to_v"), (False, "to_[qv]"), (True, "^up_.*")]
+)
+def test_a_peft_folder_with_convolutions_and_its_own_alpha(family, tmp_path, rslora, pattern):
     folder = family("sd1.5").folder
     pipeline = d.DiffusionPipeline.from_pretrained(folder)
     torch.manual_seed(0)
     config = peft.LoraConfig(
         r=4,
         lora_alpha=2,
-        alpha_pattern={"to_v": 7},
+        alpha_pattern={pattern: 7},
         use_rslora=rslora,
         target_modules=["to_v", "to_out.0", "conv1", "downsamplers.0.conv"],
         init_lora_weights=False,
@@ -52,6 +54,14 @@ def test_a_peft_folder_with_convolutions_and_its_own_alpha(family, tmp_path, rsl
     engine = load_image_engine(folder, loras={"ink": tmp_path})
     assert distance(draw(engine, model="ink", sampler="ddim", **STEPS), _ddim(pipeline)) <= 1
     assert distance(draw(engine, sampler="ddim", **STEPS), _ddim(pipeline)) > 5
+
+
+def test_an_adapter_that_was_trained_on_a_changed_base_is_refused(family, tmp_path):
+    folder, base, _ = family("sd3")
+    save_lora(tmp_path / "adapter_model.safetensors", base.transformer)
+    peft.LoraConfig(init_lora_weights="pissa").save_pretrained(tmp_path)
+    with pytest.raises(LoadError, match="pissa"):
+        load_image_engine(folder, loras={"ink": tmp_path})
 
 
 def test_a_kohya_file_that_adapts_the_text_encoder_too(family, tmp_path):

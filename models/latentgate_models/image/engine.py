@@ -2,9 +2,11 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from latentgate_models.contract.image import Picture, Preview, Progress
 from latentgate_models.image import batch, files, lora
 from latentgate_models.image.batch import Row
 from latentgate_models.image.darkroom import Darkroom, Events
-from latentgate_models.image.families import Family, load_family
+from latentgate_models.image.families import Family, find_family
 from latentgate_models.image.guidance import TOWER, ClipGuide
 from latentgate_models.image.native.linears import pack_linears
 from latentgate_models.image.orders import Clerk, Order, identity
@@ -152,6 +154,12 @@ def _finite(images: Tensor) -> list[bool]:
     return images.flatten(1).isfinite().all(1).tolist()
 
 
+def check_image_configs(folder: Path, generation_config: Mapping[str, Any] = {}) -> None:
+    """Refuses what can be refused before the weights are downloaded."""
+    with _loading(folder):
+        find_family(Parts(folder, generation_config=generation_config))
+
+
 def load_image_engine(
     folder: Path,
     *,
@@ -159,14 +167,16 @@ def load_image_engine(
     loras: Mapping[str, Path] = {},
     step_cache: float = 0,
     share: float = 1.0,
+    generation_config: Mapping[str, Any] = {},
 ) -> ImageEngine:
     """The engine for a diffusers-layout checkpoint, with the LoRA adapters named in `loras`.
 
-    `share` is how much of a GPU's memory it may take.
+    `share` is how much of a GPU's memory it may take. `generation_config` overrides the
+    checkpoint's defaults.
     """
-    try:
-        parts = Parts(folder, device, adapted=bool(loras))
-        family = load_family(parts)
+    with _loading(folder):
+        parts = Parts(folder, device, bool(loras), generation_config)
+        family = find_family(parts)(parts)
         for name, path in loras.items():
             lora.attach(name, path, parts.networks)
         guide = None
@@ -177,11 +187,6 @@ def load_image_engine(
                 if isinstance(network, torch.nn.Module):
                     pack_linears(network)
         _try_out(family)
-    except LoadError:
-        raise
-    except Exception as error:  # the libraries report a damaged checkpoint in many ways
-        cause = first_line(error)
-        raise LoadError(f"{folder} did not load: {type(error).__name__}: {cause}") from error
     if family.device.type != "cuda":
         return ImageEngine(family, guide, tuple(loras), step_cache)
     from latentgate_models.image import gpu
@@ -193,11 +198,22 @@ def load_image_engine(
     return ImageEngine(family, guide, tuple(loras), step_cache, pixels, Darkroom())
 
 
+@contextmanager
+def _loading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except LoadError:
+        raise
+    except Exception as error:  # the libraries report a damaged checkpoint in many ways
+        cause = first_line(error)
+        raise LoadError(f"{folder} did not load: {type(error).__name__}: {cause}") from error
+
+
 @torch.inference_mode()
 def _try_out(family: Family) -> None:
     """Parts that do not fit each other should stop the start, not the first request."""
-    if family.defaults.sampler not in (None, *SAMPLERS):
-        raise LoadError(f"generation_config.json must name one of {', '.join(SAMPLERS)}")
+    if family.guidance == "none" and family.defaults.guidance_scale > 1:
+        raise LoadError("generation config: this model takes no guidance_scale above 1")
     shape = family.codec.shape(family.sizes.smallest)
     x = torch.zeros(1, *shape, device=family.device, dtype=family.dtype)
     one = torch.ones(1, device=family.device)

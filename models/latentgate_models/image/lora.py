@@ -24,6 +24,9 @@ PREFIXES = {
     "lora_te1_": "text_encoder_",
     "lora_te2_": "text_encoder_2_",
 }
+# peft's options that change the result and leave no tensor of their own in the file.
+UNSUPPORTED = ("alora_invocation_tokens", "layer_replication", "use_qalora", "arrow_config")
+CHANGES_BASE = re.compile("pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
 
 # Prompts are encoded on one thread while another denoises, each with its own adapter.
 _active: ContextVar[str | None] = ContextVar("adapter", default=None)
@@ -78,6 +81,14 @@ def _read(name: str, file: Path) -> tuple[dict[str, dict[str, Tensor]], dict[str
         options = json.loads((stored.metadata() or {}).get("lora_adapter_metadata", "{}"))
     if (beside := file.with_name("adapter_config.json")).exists():
         options = json.loads(beside.read_bytes())
+    for key, value in options.items():
+        option = key.rpartition(".")[2]
+        if (option in UNSUPPORTED and value) or (
+            option == "init_lora_weights" and CHANGES_BASE.match(str(value))
+        ):
+            raise LoadError(
+                f"LoRA {name} was trained with {option}: {value}, which is not supported"
+            )
     return tensors, options
 
 
@@ -86,7 +97,8 @@ def _scale(place: str, rank: int, options: dict[str, Any]) -> float:
         return options.get(f"{place.partition('.')[0]}.{key}", options.get(key, default))
 
     patterns = option("alpha_pattern", None) or {}
-    special = (alpha for end, alpha in patterns.items() if place.endswith(f".{end}"))
+    module = re.sub(r"^(base_model\.model|unet|transformer|text_encoder(_\d)?)\.", "", place)
+    special = (alpha for end, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({end})", module))
     alpha = next(special, option("lora_alpha", rank))
     return alpha / (math.sqrt(rank) if option("use_rslora", False) else rank)
 

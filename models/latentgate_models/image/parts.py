@@ -2,6 +2,8 @@
 
 import filecmp
 import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +11,36 @@ import torch
 import transformers
 
 from latentgate_models.contract import LoadError
+from latentgate_models.quantization import refuse_quantized
+
+NETWORKS = "unet", "transformer", "vae", "text_encoder"  # how the parts that we run are named
+# Tensors that exports keep and no pipeline reads: the heads of a text encoder whose hidden states
+# are used, and the caption that PixArt was trained with in place of a dropped one.
+UNUSED = re.compile(
+    r"(lm_head|text_projection)\.weight|logit_scale|caption_projection\.y_embedding"
+)
 
 
 class Parts:
-    def __init__(self, folder: Path, device: str, adapted: bool = False) -> None:
-        self.folder = folder
+    def __init__(
+        self,
+        folder: Path,
+        device: str = "cpu",
+        adapted: bool = False,
+        generation_config: Mapping[str, Any] = {},
+    ) -> None:
+        self.folder, self._overrides = folder, generation_config
         self.device = torch.device(device)
         self.native = self.device.type == "cpu" and not adapted  # adapters hook into torch modules
         self.dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16
         self.index = self._json(folder / "model_index.json")
         self.networks: dict[str, torch.nn.Module] = {}  # all that were loaded, by name
+
+    def check_precision(self) -> None:
+        for name in self.index:
+            if name.startswith(NETWORKS) and self.has(name):
+                # FP8 is widened as it loads. Scales beside it are refused as unused tensors.
+                refuse_quantized(self._place(name), plain_fp8=True)
 
     def has(self, name: str) -> bool:
         return self.index.get(name, [None])[0] is not None
@@ -34,7 +56,11 @@ class Parts:
 
     def generation_config(self) -> dict[str, Any]:
         file = self.folder / "generation_config.json"
-        return self._json(file) if file.exists() else {}
+        merged = {**(self._json(file) if file.exists() else {}), **self._overrides}
+        return {key: value for key, value in merged.items() if value is not None}
+
+    def config(self, name: str) -> dict[str, Any]:
+        return self._json(self._place(name) / "config.json")
 
     def tokenizer(self, name: str) -> Any:
         return transformers.AutoTokenizer.from_pretrained(
@@ -46,16 +72,23 @@ class Parts:
         place = self._place(name)
         if not any(place.glob("*.safetensors")):
             raise LoadError(f"{place} has no .safetensors weights, and pickles are never loaded")
-        precision = "dtype" if kind.__module__.startswith("transformers") else "torch_dtype"
+        options: dict[str, Any] = {"torch_dtype": self.dtype}
+        if kind.__module__.startswith("transformers"):
+            options = {"dtype": self.dtype, "use_kernels": False}  # they are code from the hub
         network, report = kind.from_pretrained(
             place,
             use_safetensors=True,
             local_files_only=True,
             output_loading_info=True,
-            **{precision: self.dtype},
+            **options,
         )
         if missing := sorted(report["missing_keys"]):
             raise LoadError(f"{place} lacks {len(missing)} weights, such as {missing[0]}")
+        if extra := sorted(key for key in report["unexpected_keys"] if not UNUSED.fullmatch(key)):
+            raise LoadError(
+                f"{place} holds {len(extra)} tensors that {kind.__name__} does not use, "
+                f"such as {extra[0]}"
+            )
         self.networks[name] = network.to(self.device).eval().requires_grad_(False)
         return network
 

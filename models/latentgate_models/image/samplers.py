@@ -72,13 +72,13 @@ def heun(walk: Walk, estimate: Estimate) -> Walk:
 
 def dpmpp_2m(walk: Walk, estimate: Estimate) -> Walk:
     """DPM-Solver++(2M) (Lu et al., 2022): extrapolates the clean estimate in log(α / σ)."""
-    x, here, target = estimate.at(walk.target), walk.level, walk.target
-    if walk.earlier is not None and target.sigma > 0:
-        h = _log_snr(target) - _log_snr(here)
-        h_before = _log_snr(here) - _log_snr(walk.path.levels[walk.step - 1])
-        weight = -target.alpha * math.expm1(-h) * h / (2 * h_before) if h_before else 0
-        x = x + weight * (estimate.clean - walk.earlier.clean)
-    return walk.moved(x, earlier=estimate)
+    return walk.moved(_second_order(walk, estimate, estimate.at(walk.target), 1), earlier=estimate)
+
+
+def dpmpp_2m_sde(walk: Walk, estimate: Estimate) -> Walk:
+    """SDE-DPM-Solver++(2M) (Lu et al., 2022), whose first-order part is the ancestral step."""
+    x = _ancestral(walk, estimate.clean, wide=False)
+    return walk.moved(_second_order(walk, estimate, x, 2), earlier=estimate)
 
 
 def ddim(walk: Walk, estimate: Estimate) -> Walk:
@@ -88,11 +88,7 @@ def ddim(walk: Walk, estimate: Estimate) -> Walk:
 
 def ddpm(walk: Walk, estimate: Estimate) -> Walk:
     """Ancestral sampling (Ho et al., 2020): a draw from q(x' | x, clean)."""
-    σ, α2, σ2 = walk.level.sigma, walk.target.alpha, walk.target.sigma
-    decay, added = _forward_step(walk)
-    mean = decay * (σ2 / σ) ** 2 * walk.x + α2 * added / σ**2 * _bounded(walk, estimate)
-    variance = added if walk.path.wide and σ2 > 0 else added * (σ2 / σ) ** 2
-    return walk.moved(mean + math.sqrt(variance) * walk.noise())
+    return walk.moved(_ancestral(walk, _bounded(walk, estimate), walk.path.wide))
 
 
 def euler_maruyama(walk: Walk, estimate: Estimate) -> Walk:
@@ -120,8 +116,27 @@ def langevin(walk: Walk, estimate: Estimate) -> Walk:
 
 SAMPLERS: dict[str, Sampler] = {
     sampler.__name__: sampler
-    for sampler in (euler, heun, dpmpp_2m, ddim, ddpm, euler_maruyama, langevin)
+    for sampler in (euler, heun, dpmpp_2m, dpmpp_2m_sde, ddim, ddpm, euler_maruyama, langevin)
 }
+
+
+def _second_order(walk: Walk, estimate: Estimate, x: Tensor, rate: int) -> Tensor:
+    """Corrects the first-order step `x`. Old noise decays as exp(−rate·h): 1 ODE, 2 SDE."""
+    here, target = walk.level, walk.target
+    if walk.earlier is None or target.sigma == 0:
+        return x
+    h = _log_snr(target) - _log_snr(here)
+    h_before = _log_snr(here) - _log_snr(walk.path.levels[walk.step - 1])
+    weight = -target.alpha * math.expm1(-rate * h) * h / (2 * h_before) if h_before else 0
+    return x + weight * (estimate.clean - walk.earlier.clean)
+
+
+def _ancestral(walk: Walk, clean: Tensor, wide: bool) -> Tensor:
+    σ, α2, σ2 = walk.level.sigma, walk.target.alpha, walk.target.sigma
+    decay, added = _forward_step(walk)
+    mean = decay * (σ2 / σ) ** 2 * walk.x + α2 * added / σ**2 * clean
+    variance = added if wide and σ2 > 0 else added * (σ2 / σ) ** 2
+    return mean + math.sqrt(variance) * walk.noise()
 
 
 def _forward_step(walk: Walk) -> tuple[float, float]:

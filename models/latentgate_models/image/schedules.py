@@ -1,7 +1,7 @@
 """Schedules: the levels that a sampler visits, from the noisiest to a clean image."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +10,14 @@ from numpy.typing import NDArray
 
 from latentgate_models.contract import LoadError
 from latentgate_models.image.denoiser import CLEAN, Level, Prediction
+from latentgate_models.image.scheduler_config import (
+    BETAS,
+    DIFFUSION_OPTIONS,
+    FLOW_OPTIONS,
+    Config,
+    read_options,
+)
 
-Config = Mapping[str, Any]
 Shift = Callable[[int, int], float]  # (image tokens, steps) -> S
 
 PREDICTIONS: dict[str, Prediction] = {"epsilon": "noise", "v_prediction": "v", "sample": "clean"}
@@ -29,10 +35,10 @@ SAMPLER_OF = {
     "PNDMScheduler": "dpmpp_2m",
     "UniPCMultistepScheduler": "dpmpp_2m",
 }
-UNSUPPORTED = (
-    *("thresholding", "invert_sigmas", "shift_terminal", "stochastic_sampling"),
-    *("use_exponential_sigmas", "use_beta_sigmas", "use_lu_lambdas", "use_flow_sigmas"),
-)
+FLOW_SAMPLER_OF = {
+    "FlowMatchEulerDiscreteScheduler": "euler",
+    "FlowMatchHeunDiscreteScheduler": "heun",
+}
 
 
 @dataclass(frozen=True)
@@ -70,11 +76,16 @@ class VariancePreserving:
 
     def path(self, steps: int, sampler: str) -> Path:
         config, table = self.config, np.arange(len(self.ratios))
+        sampler = sampler.removesuffix("_sde")
+        if sampler == "ddpm" and config.get("_class_name") == "EulerAncestralDiscreteScheduler":
+            # It takes DDPM's step between Euler's levels.
+            config = {**config, "use_karras_sigmas": False, "variance_type": None}
+            sampler = "euler"
         ancestors = sampler in ("ddpm", "ddim")
         spacing = config.get("timestep_spacing", "leading" if ancestors else "linspace")
         times = self._times(steps, spacing, sampler)
         ratios = np.interp(times, table, self.ratios)
-        if config.get("use_karras_sigmas"):
+        if config.get("use_karras_sigmas") and not ancestors:
             ends = self.ratios[[-1, 0]] if sampler == "dpmpp_2m" else ratios[[0, -1]]
             ratios = np.linspace(ends[0] ** (1 / 7), ends[1] ** (1 / 7), steps) ** 7
             times = np.interp(np.log(ratios), np.log(self.ratios), table)
@@ -132,13 +143,11 @@ def shift_by_length(config: Config) -> Shift:
 
 
 def read_flow(config: Config, native_tokens: int) -> Flow:
-    _check(config, "FlowMatchEulerDiscreteScheduler", "FlowMatchHeunDiscreteScheduler")
-    if config.get("use_karras_sigmas") or config.get("time_shift_type") == "linear":
-        raise LoadError("a flow scheduler with Karras sigmas or a linear shift is not supported")
-    sampler = "heun" if "Heun" in config["_class_name"] else "euler"
-    if config.get("use_dynamic_shifting"):
-        return Flow(shift_by_length(config), last=0.001, sampler=sampler)
-    fixed = config.get("shift", 1.0)
+    options = read_options(config, FLOW_SAMPLER_OF, FLOW_OPTIONS)
+    sampler = FLOW_SAMPLER_OF[config["_class_name"]]
+    if options.get("use_dynamic_shifting"):
+        return Flow(shift_by_length(options), last=0.001, sampler=sampler)
+    fixed = options["shift"]
     return Flow(
         # Above the size it was trained at, S grows with the side of the image.
         lambda tokens, steps: fixed * max(1, math.sqrt(tokens / native_tokens)),
@@ -150,25 +159,19 @@ def read_flow(config: Config, native_tokens: int) -> Flow:
 def read_diffusion(config: Config) -> VariancePreserving:
     from diffusers import DDPMScheduler  # it knows every published table of betas
 
-    _check(config, *SAMPLER_OF)
-    if (kind := config.get("prediction_type", "epsilon")) not in PREDICTIONS:
-        raise LoadError(f"the scheduler's prediction_type {kind} is not supported")
-    table = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas")
-    chain = DDPMScheduler(
-        **{k: config[k] for k in (*table, "rescale_betas_zero_snr") if k in config}
-    )
-    signal = chain.alphas_cumprod.double().numpy().clip(min=2.0**-24)  # zero SNR has no finite σ/α
-    name = config["_class_name"]
-    config = {"clip_sample": name in ("DDPMScheduler", "DDIMScheduler"), **config}
-    return VariancePreserving(np.sqrt(1 / signal - 1), config, PREDICTIONS[kind], SAMPLER_OF[name])
-
-
-def _check(config: Config, *names: str) -> None:
-    if (name := config.get("_class_name")) not in names:
-        raise LoadError(f"the scheduler {name} is not supported here: use one such as {names[0]}")
-    for option in UNSUPPORTED:
-        if config.get(option):
-            raise LoadError(f"the scheduler's option {option} is not supported")
+    options, name = read_options(config, SAMPLER_OF, DIFFUSION_OPTIONS), config["_class_name"]
+    sampler = SAMPLER_OF[name]
+    if options.get("algorithm_type") == "sde-dpmsolver++":
+        sampler = "dpmpp_2m_sde"
+    if sampler == "heun" and options["clip_sample"]:
+        raise LoadError(f"the option clip_sample of {name} is not supported")
+    betas = {key: value for key, value in {**config, **options}.items() if key in BETAS}
+    alphas = DDPMScheduler(**betas).alphas_cumprod
+    signal = alphas.double().numpy().clip(min=2.0**-24)  # zero SNR has no finite σ/α
+    # The file's other keys stay, for a request that picks the sampler that they belong to.
+    config = {**config, "clip_sample": options.get("clip_sample", False)}
+    prediction = PREDICTIONS[options["prediction_type"]]
+    return VariancePreserving(np.sqrt(1 / signal - 1), config, prediction, sampler)
 
 
 def _preserving(ratio: float, time: float) -> Level:

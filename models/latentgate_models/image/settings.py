@@ -10,6 +10,7 @@ from latentgate_models.image.schedules import Flow, Path, VariancePreserving
 from latentgate_models.image.sizes import Size
 
 STRENGTH = 0.75  # of an edit without a mask; with one, the masked area starts from pure noise
+ONE_STEP_EDIT = 4  # steps of an edit on a model that draws in one: those it was trained on
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,13 @@ def settle(request: ImageRequest, family: Family, upload: Size | None) -> Settin
     else:
         size = family.sizes.check(request.size or family.sizes.native)
 
+    strength = _strength(request, family)
     steps = request.num_inference_steps or defaults.num_inference_steps
+    if steps == 1 and strength is not None and strength < 1:
+        if request.num_inference_steps:
+            message = "A single step starts from pure noise, not from the image. Ask for 2 or more."
+            raise RequestError(message, "num_inference_steps")
+        steps = ONE_STEP_EDIT
     if isinstance(schedule, VariancePreserving) and steps > len(schedule.ratios):
         message = f"This model has {len(schedule.ratios)} noise levels. Ask for no more steps."
         raise RequestError(message, "num_inference_steps")
@@ -54,6 +61,12 @@ def settle(request: ImageRequest, family: Family, upload: Size | None) -> Settin
             "This model has no classifier-free guidance to use negative_prompt. Omit it.",
             "negative_prompt",
         )
+    if request.negative_prompt and request.guidance_scale is None and scale <= 1:
+        raise RequestError(
+            "This model runs without guidance by default, so negative_prompt would have no effect. "
+            "Omit it, or set guidance_scale above 1.",
+            "negative_prompt",
+        )
 
     shift = request.flow_shift
     if isinstance(schedule, Flow):
@@ -61,10 +74,20 @@ def settle(request: ImageRequest, family: Family, upload: Size | None) -> Settin
     elif shift is not None:
         raise RequestError("This is not a flow-matching model. Omit flow_shift.", "flow_shift")
 
-    strength = request.strength
-    if strength is None and upload is not None:
-        strength = STRENGTH if request.mask is None else 1.0
-
     if (sampler := request.sampler or defaults.sampler or schedule.sampler) not in SAMPLERS:
         raise RequestError(f"No such sampler. Choose from {', '.join(SAMPLERS)}.", "sampler")
     return Settings(size, steps, scale, sampler, shift, strength)
+
+
+def _strength(request: ImageRequest, family: Family) -> float | None:
+    if request.image is None or request.strength is not None:
+        return request.strength
+    if request.mask is not None:
+        return 1.0
+    if family.edits_by_reference:
+        raise RequestError(
+            "This model's editing by instruction is not supported. Describe the whole picture "
+            "that you want, and send a mask to repaint a part, or strength to redraw it all.",
+            "image",
+        )
+    return STRENGTH

@@ -3,26 +3,17 @@
 from abc import ABC, abstractmethod
 from typing import Any, Literal
 
-import msgspec
 from torch import Tensor
 
 from latentgate_models.image.codec import Codec
+from latentgate_models.image.defaults import Defaults, read_defaults
 from latentgate_models.image.parts import Parts
 from latentgate_models.image.reader import Fit, Reader
-from latentgate_models.image.schedules import Schedule
+from latentgate_models.image.schedules import Schedule, read_diffusion, read_flow
 from latentgate_models.image.sizes import Size, Sizes
 
 # A family's own tensors for one prompt, each [1, ...]. A batch joins them along the first axis.
 Condition = tuple[Tensor, ...]
-
-
-class Defaults(msgspec.Struct, frozen=True):
-    """A family's usual settings. A checkpoint's generation_config.json overrides them."""
-
-    num_inference_steps: int
-    guidance_scale: float = 1.0
-    sampler: str | None = None  # None follows the checkpoint's scheduler
-    max_sequence_length: int = 0  # tokens read by a T5 or Qwen encoder
 
 
 class Family(ABC):
@@ -33,11 +24,22 @@ class Family(ABC):
     readers: tuple[Reader, ...] = ()
     # A second pass, an input of the network, or nothing.
     guidance: Literal["classifier-free", "embedded", "none"] = "classifier-free"
+    edits_by_reference = (
+        False  # its users write instructions, which noising an upload cannot follow
+    )
 
-    def __init__(self, parts: Parts, usual: Defaults) -> None:
-        chosen = msgspec.structs.asdict(usual) | parts.generation_config()
-        self.defaults = msgspec.convert(chosen, Defaults)
+    def __init__(self, parts: Parts, usual: Defaults | None = None) -> None:
+        self.defaults = read_defaults(parts, usual or Defaults())
         self.device, self.dtype = parts.device, parts.dtype
+
+    @classmethod
+    def check(cls, parts: Parts) -> None:
+        """Refuses what the configs alone rule out. The weights may not be there yet."""
+        cls.read_schedule(parts)
+
+    @classmethod
+    def read_schedule(cls, parts: Parts) -> Schedule:
+        return read_diffusion(parts.scheduler())
 
     @abstractmethod
     def encode(self, prompt: str) -> Condition: ...
@@ -60,6 +62,14 @@ class Family(ABC):
         """Patches in an image of this size."""
         side = self.sizes.multiple or self.codec.factor
         return size[0] * size[1] // side**2
+
+
+class FlowFamily(Family):
+    """Its schedule depends on the size that the network was trained at."""
+
+    @classmethod
+    def check(cls, parts: Parts) -> None:
+        read_flow(parts.scheduler(), native_tokens=1)
 
 
 def square(side: int) -> Size:

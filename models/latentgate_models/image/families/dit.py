@@ -9,10 +9,10 @@ from torch import Tensor
 
 from latentgate_models.contract import RequestError
 from latentgate_models.image.codec import Vae
-from latentgate_models.image.families.base import Condition, Defaults, Family, square
+from latentgate_models.image.defaults import Defaults
+from latentgate_models.image.families.base import Condition, Family, square
 from latentgate_models.image.parts import Parts
 from latentgate_models.image.reader import Fit, Reader
-from latentgate_models.image.schedules import read_diffusion
 from latentgate_models.image.sizes import Sizes
 
 
@@ -22,7 +22,7 @@ class ClassDit(Family):
         self.network = parts.network("transformer", diffusers.DiTTransformer2DModel)
         self.codec = Vae(parts.network("vae", diffusers.AutoencoderKL))
         self.sizes = Sizes(square(self.network.config.sample_size * self.codec.factor))
-        self.schedule = read_diffusion(parts.scheduler())
+        self.schedule = self.read_schedule(parts)
         self._count = self.network.config.num_embeds_ada_norm
         self._classes = {str(number): number for number in range(self._count)}
         for number, names in (parts.index.get("id2label") or {}).items():
@@ -55,7 +55,7 @@ class PixArt(Family):
         self.readers = (Reader(parts, "", t5, self.defaults.max_sequence_length),)
         config, factor = self.network.config, self.codec.factor
         self.sizes = Sizes(square(config.sample_size * factor), config.patch_size * factor)
-        self.schedule = read_diffusion(parts.scheduler())
+        self.schedule = self.read_schedule(parts)
 
     def fit(self, prompt: str) -> Fit:
         return super().fit(prompt.lower().strip())  # as its captions were

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from latentgate_models.image.codec import PatchVae, Vae
-from latentgate_models.image.families.base import Condition, Defaults, Family, square
+from latentgate_models.image.defaults import Defaults
+from latentgate_models.image.families.base import Condition, FlowFamily, square
 from latentgate_models.image.parts import Parts
 from latentgate_models.image.reader import Reader
 from latentgate_models.image.schedules import read_flow
@@ -21,7 +22,7 @@ NATIVE = 128  # VAE latents a side; no file of these checkpoints states it
 QWEN_LAYERS = (9, 18, 27)  # whose outputs, side by side, are klein's text tokens
 
 
-class Flux1(Family):
+class Flux1(FlowFamily):
     def __init__(self, parts: Parts) -> None:
         self.network = parts.network("transformer", diffusers.FluxTransformer2DModel)
         dev = self.network.config.guidance_embeds  # otherwise it is schnell
@@ -56,7 +57,9 @@ class Flux1(Family):
         return F.pixel_shuffle(velocity, 2)
 
 
-class Flux2Klein(Family):
+class Flux2Klein(FlowFamily):
+    edits_by_reference = True
+
     def __init__(self, parts: Parts) -> None:
         distilled = parts.index.get("is_distilled", False)
         super().__init__(parts, Defaults(*(4, 1.0) if distilled else (50, 4.0), None, 512))

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from latentgate_models.image.codec import Vae
-from latentgate_models.image.families.base import Condition, Defaults, Family, square
+from latentgate_models.image.defaults import Defaults
+from latentgate_models.image.families.base import Condition, FlowFamily, square
 from latentgate_models.image.native.mmdit import Mmdit
 from latentgate_models.image.parts import Parts
 from latentgate_models.image.reader import Reader
@@ -19,7 +20,7 @@ from latentgate_models.image.sizes import Sizes
 TINY = 64
 
 
-class Sd3(Family):
+class Sd3(FlowFamily):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts, Defaults(28, 7.0, max_sequence_length=256))
         self.network = parts.network("transformer", diffusers.SD3Transformer2DModel)

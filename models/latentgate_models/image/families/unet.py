@@ -1,5 +1,6 @@
 """U-Nets: Stable Diffusion 1.5 and XL, and unconditional models of pixels."""
 
+import re
 from typing import Any
 
 import diffusers
@@ -9,31 +10,48 @@ from torch import Tensor
 
 from latentgate_models.contract import LoadError
 from latentgate_models.image.codec import Codec, Vae
-from latentgate_models.image.families.base import Condition, Defaults, Family, square
+from latentgate_models.image.defaults import Defaults
+from latentgate_models.image.families.base import Condition, Family, square
 from latentgate_models.image.parts import Parts
 from latentgate_models.image.reader import Reader
-from latentgate_models.image.schedules import VarianceExploding, read_diffusion
+from latentgate_models.image.schedules import Schedule, VarianceExploding, read_diffusion
 from latentgate_models.image.sizes import Size, Sizes
 
 
 class LatentUnet(Family):
     def __init__(self, parts: Parts, usual: Defaults) -> None:
         super().__init__(parts, usual)
-        self.schedule = read_diffusion(parts.scheduler())
+        self.schedule = self.read_schedule(parts)
         self.network = parts.network("unet", diffusers.UNet2DConditionModel)
-        if self.network.config.time_cond_proj_dim:
-            raise LoadError("latent consistency models (time_cond_proj_dim) are not supported")
         self.codec = Vae(parts.network("vae", diffusers.AutoencoderKL))
         self.sizes = Sizes(_native(self.network, self.codec.factor), self.codec.factor)
 
+    @classmethod
+    def check(cls, parts: Parts) -> None:
+        super().check(parts)
+        if parts.config("unet").get("time_cond_proj_dim"):
+            raise LoadError("latent consistency models (time_cond_proj_dim) are not supported")
+
 
 class Sd1(LatentUnet):
+    """Early exports have wrong values in their configs, which diffusers corrects, and so do we."""
+
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts, Defaults(50, 7.5))
         self.readers = (Reader(parts, "", transformers.CLIPTextModel),)
+        early = re.match(r"0\.[0-8]\.", parts.config("unet").get("_diffusers_version", ""))
+        if early and isinstance(side := self.network.config.sample_size, int) and side < 64:
+            self.sizes = Sizes(square(64 * self.codec.factor), self.codec.factor)
+
+    @classmethod
+    def read_schedule(cls, parts: Parts) -> Schedule:
+        return read_diffusion(parts.scheduler() | {"clip_sample": False, "steps_offset": 1})
 
     def encode(self, prompt: str) -> Condition:
-        return (self.readers[0].read(prompt).last_hidden_state,)
+        (clip,) = self.readers
+        masked = getattr(clip.network.config, "use_attention_mask", False)
+        mask = clip.tokens(prompt).attention_mask if masked else None
+        return (clip.read(prompt, attention_mask=mask).last_hidden_state,)
 
     def predict(self, x: Tensor, time: Tensor, condition: Condition, scale: Tensor) -> Tensor:
         return self.network(x, time, *condition).sample
@@ -47,6 +65,12 @@ class Sdxl(LatentUnet):
             Reader(parts, "_2", transformers.CLIPTextModelWithProjection),
         )
         self._zeros = parts.index.get("force_zeros_for_empty_prompt", True)
+
+    @classmethod
+    def check(cls, parts: Parts) -> None:
+        super().check(parts)
+        if parts.config("vae").get("latents_mean"):
+            raise LoadError("an SDXL VAE with latents_mean and latents_std is not supported")
 
     def encode(self, prompt: str) -> Condition:
         clips = [reader.read(prompt, output_hidden_states=True) for reader in self.readers]
@@ -73,12 +97,17 @@ class PixelUnet(Family):
         super().__init__(parts, Defaults(50 if "DDIM" in parts.index["_class_name"] else 1000))
         self.network = parts.network("unet", diffusers.UNet2DModel)
         self.sizes = Sizes(_native(self.network, 1))
-        config, channels = parts.scheduler(), self.network.config.in_channels
-        if config["_class_name"] == "ScoreSdeVeScheduler":
-            self.schedule = VarianceExploding(config["sigma_min"], config["sigma_max"])
+        self.schedule, channels = self.read_schedule(parts), self.network.config.in_channels
+        if isinstance(self.schedule, VarianceExploding):
             self.codec = Codec(channels, scale=0.5, shift=0.5)  # its pixels lie in [0, 1]
         else:
-            self.schedule, self.codec = read_diffusion(config), Codec(channels)
+            self.codec = Codec(channels)
+
+    @classmethod
+    def read_schedule(cls, parts: Parts) -> Schedule:
+        if (config := parts.scheduler())["_class_name"] == "ScoreSdeVeScheduler":
+            return VarianceExploding(config["sigma_min"], config["sigma_max"])
+        return read_diffusion(config)
 
     def encode(self, prompt: str) -> Condition:
         return ()
