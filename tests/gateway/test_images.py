@@ -88,11 +88,63 @@ def test_image_i_uses_the_seed_plus_i(server):
 
 def test_a_pngs_settings_draw_it_again(server):
     fields = {"seed": None, "sampler": "ddpm", "negative_prompt": "blue", "flow_shift": 2}
-    image = generate(server, n=2, clip_guidance_scale=1, **fields).data[1]
+    image = generate(server, n=2, clip_guidance_scale=1, embed_settings=True, **fields).data[1]
     body = Image.open(io.BytesIO(content(image))).text["latentgate"]
     again = server.http.post("/v1/images/generations", content=body).json()["data"][0]
     assert json.loads(body)["seed"] == again["seed"] == image.seed
     assert distance(pixels(base64.b64decode(again["b64_json"])), pixels(content(image))) <= 1
+
+
+def test_a_png_holds_no_prompt_unless_asked(server):
+    upload = encoded(scene())
+    assert PROMPT.encode() not in content(generate(server).data[0])
+    assert PROMPT.encode() not in content(edit(server, upload).data[0])
+    assert PROMPT.encode() in content(edit(server, upload, embed_settings=True).data[0])
+
+
+@pytest.mark.parametrize(
+    ("param", "value", "remedy"),
+    [
+        ("lora", "ink", "`model`"),
+        ("lora_scale", 0, "`model`"),
+        ("cfg_scale", 1, "`guidance_scale`"),
+        ("true_cfg_scale", 4, "`guidance_scale`"),
+        ("scheduler", "karras", "`sampler`"),
+        ("use_karras_sigmas", True, "`sampler`"),
+        ("clip_skip", 2, "leave it out"),
+        ("guidance_rescale", 0.7, "leave it out"),
+        ("control_image", "aGk=", "leave it out"),
+        ("input_fidelity", "high", "`strength`"),
+        ("num_outputs_per_prompt", 2, "`n`"),
+        ("generator_device", "cuda", "CPU generator"),
+        ("negative_prompt", "blur <lora:ink:0.8>", "`model`"),
+    ],
+)
+def test_another_servers_field_is_refused_with_what_to_use(server, param, value, remedy):
+    for call, arguments in (generate, ()), (edit, (encoded(scene()),)):
+        status, named, message = refusal(call, server, *arguments, **{param: value})
+        assert (status, named) == (400, param)
+        assert remedy in message
+
+
+def test_structured_and_misplaced_fields_are_refused(server):
+    lora, upload = {"name": "ink", "scale": 0.5}, encoded(scene())
+    assert refusal(generate, server, lora=[lora])[:2] == (400, "lora")
+    assert refusal(edit, server, upload, lora=lora)[:2] == (400, "lora")  # sent as lora[name]
+    assert refusal(generate, server, image="aGk=")[:2] == (400, "image")
+    tagged = 'a bag <sd_cpp_extra_args>{"seed": 1}</sd_cpp_extra_args>'
+    assert refusal(generate, server, tagged)[:2] == (400, "prompt")
+    files = {"image": upload, "control_image": upload}
+    reply = server.http.post("/v1/images/edits", data={"prompt": PROMPT}, files=files)
+    assert reply.json()["error"]["param"] == "control_image"
+
+
+def test_values_that_change_nothing_pass(server):
+    neutral = {"lora": [], "lora_scale": 1, "guidance_rescale": 0.0, "enable_teacache": False}
+    neutral |= {"clip_skip": -1, "generator_device": "cpu", "moderation": "auto"}
+    upload = encoded(scene())
+    assert generate(server, **neutral).data == generate(server).data
+    assert edit(server, upload, **neutral).data == edit(server, upload).data
 
 
 def test_a_long_prompt_is_refused_or_cut_openly(server):
@@ -325,7 +377,7 @@ def tuned(module_cluster, tmp_path_factory):
     checkpoints.save_lora(nan / "pytorch_lora_weights.safetensors", transformer, scale=1e30)
     return module_cluster.serve(
         *("--model", folder, "--lora", f"ink={ink}", "--lora", f"nan={nan}"),
-        *("--truncate-prompt", "--no-embed-settings", "--result-ttl", 2),
+        *("--truncate-prompt", "--embed-settings", "--result-ttl", 2),
     )
 
 
@@ -345,10 +397,11 @@ def test_a_non_finite_image_is_an_error_and_the_others_go_on(tuned):
     assert content(list(others)[-1]) == content(generate(tuned, **steps).data[0])
 
 
-def test_the_operator_can_cut_prompts_and_keep_settings_out_of_pngs(tuned):
+def test_the_operator_can_make_cutting_prompts_and_embedding_settings_the_default(tuned):
     image = generate(tuned, "x" * 75 + "yz").data[0]
     assert image.truncated == {"prompt": "yz"}
-    assert Image.open(io.BytesIO(content(image))).text == {}
+    assert "latentgate" in Image.open(io.BytesIO(content(image))).text
+    assert Image.open(io.BytesIO(content(generate(tuned, embed_settings=False).data[0]))).text == {}
     assert refusal(generate, tuned, "x" * 77, truncate_prompt=False)[:2] == (400, "prompt")
 
 

@@ -81,7 +81,7 @@ def test_an_image_is_the_apis_own_and_shows_its_progress(env, server, tmp_path):
     shown = on_a_terminal(env, "image", "a red sneaker", "-o", file, "--seed", 5, "--steps", 4)
     assert "4/4" in shown
     assert f"{file}: 32x32, seed 5" in shown
-    extra = {"seed": 5, "steps": 4}
+    extra = {"seed": 5, "steps": 4, "embed_settings": True}
     [image] = server.openai.images.generate(prompt="a red sneaker", extra_body=extra).data
     assert file.read_bytes() == base64.b64decode(image.b64_json)
 

@@ -25,7 +25,8 @@ class ImageRequest(Value, tag="image"):
     strength: float | None = None
     output_format: Format = "png"
     output_compression: int = 100  # quality of JPEG and WebP
-    embed_settings: bool = True  # a PNG carries what reproduces it
+    # A PNG carries what reproduces it. The API's default is false, but stored jobs omit a true.
+    embed_settings: bool = True
     progress: bool = False  # report each step
     partial_images: int = 0  # previews of each image
 

@@ -17,7 +17,7 @@ def draw(api: Api, options: Json, file: Path) -> Json:
         raise ClientError(f"the name after -o must end in one of {', '.join(FORMATS)}")
     if not file.parent.is_dir():  # said before the work is done, not after
         raise ClientError(f"there is no folder {file.parent}")
-    body = options | {"output_format": kind, "progress": True}
+    body = options | {"output_format": kind, "progress": True, "embed_settings": True}
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:

@@ -11,6 +11,7 @@ from fastapi import APIRouter, Depends, Form, Query, Request, Response, UploadFi
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
 from latentgate.broker import wire
+from latentgate.gateway import image_unsupported
 from latentgate.gateway.desk import OTHER_FORMS, CallersDesk, Desk, Generation
 from latentgate.gateway.image_replies import ImageReply, Images
 from latentgate.gateway.json import JsonRoute
@@ -34,6 +35,8 @@ Lower = BeforeValidator(_lower)
 class ImageBody(Generation):
     """Settings that are left out follow the checkpoint. `quality` and `style` have no effect."""
 
+    unsupported = image_unsupported.GENERATION
+
     prompt: str = Field(examples=["a red sneaker"])
     negative_prompt: str | None = None
     n: int = Field(1, description="Image i is drawn with the seed + i.")
@@ -48,11 +51,22 @@ class ImageBody(Generation):
     sampler: Annotated[str | None, Lower] = None
     flow_shift: float | None = Field(None, description="For a flow-matching model.")
     truncate_prompt: bool | None = Field(None, description="Cut a prompt that is too long.")
+    embed_settings: bool | None = Field(None, description="A PNG carries its prompt and settings.")
     response_format: Literal["b64_json", "url"] = "b64_json"
     output_format: Annotated[Format, Lower] = "png"
     output_compression: int = Field(100, description="The quality of a JPEG or WebP, 0 to 100.")
     partial_images: int = Field(0, description="Previews of each image that a stream sends.")
     progress: bool = Field(False, description="A stream reports each step.")
+
+    @field_validator("prompt", "negative_prompt")
+    @classmethod
+    def _without_settings(cls, text: str) -> str:
+        if tag := image_unsupported.PROMPT_TAG.search(text):
+            raise ValueError(
+                f"settings in a prompt (`{tag[0]}`) are not supported. Send them as fields, and "
+                "name an adapter in `model`"
+            )
+        return text
 
     @field_validator("background", mode="before")
     @classmethod
@@ -80,6 +94,8 @@ class ImageBody(Generation):
 
 
 class EditBody(ImageBody):
+    unsupported = image_unsupported.EDIT
+
     image: list[UploadFile] = Field(description="One PNG, JPEG or WebP file.")
     mask: UploadFile | None = Field(None, description="Its transparent pixels are repainted.")
     strength: float | None = Field(None, description="The share of the steps to run, 0 to 1.")
@@ -89,9 +105,10 @@ class EditBody(ImageBody):
     def _as_forms_send_it(cls, fields: Any) -> Any:
         """Clients name a list of files `image[]`, and send a blank for a field that is not set."""
         fields = {name: value for name, value in fields.items() if value != "" or name == "prompt"}
-        if listed := fields.get("image[]"):
+        if listed := fields.pop("image[]", None):
             fields["image"] = listed if isinstance(listed, list) else [listed]
-        return fields
+        # An object arrives as `lora[name]`, `lora[scale]`, and is refused under its own name.
+        return {name.partition("[")[0]: value for name, value in fields.items()} | fields
 
 
 @router.post("/v1/images/generations", response_model=Images, responses=OTHER_FORMS)
@@ -169,7 +186,9 @@ async def _submit(desk: Desk, http: Request, body: ImageBody, **edit: Any) -> Re
         ),
         output_format=body.output_format,
         output_compression=body.output_compression,
-        embed_settings=settings.embed_settings,
+        embed_settings=settings.embed_settings
+        if body.embed_settings is None
+        else body.embed_settings,
         progress=body.progress and followed,
         partial_images=body.partial_images if followed else 0,
         **edit,

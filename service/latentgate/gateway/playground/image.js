@@ -7,7 +7,8 @@ const [picture, stages, progress, caption, save] = "picture stages progress capt
   .map(byId);
 
 const SETTINGS = "model prompt sampler num_inference_steps guidance_scale size seed".split(" ");
-const build = () => ({ ...filled(form, SETTINGS), stream: true, progress: true, partial_images: 3 });
+const ALWAYS = { stream: true, progress: true, partial_images: 3, embed_settings: true };
+const build = () => ({ ...filled(form, SETTINGS), ...ALWAYS });
 
 function addStage(source, label) {
   const button = element(
