@@ -1,26 +1,113 @@
+"""Downloads. The hub client reads its address on import, so these run in processes of their own."""
+
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from latentgate_models.checkpoint import locate
+from latentgate_models.checkpoint import DEMO, locate
 from latentgate_models.contract import LoadError
-from tests.processes import SMOL
+from tests.hub import REPO, Hub
+from tests.text.checkpoints import save_random
+
+OLD = {"config.json": b"{}", "generation_config.json": b"[1]", "model.safetensors": b"old"}
+NEW = OLD | {"generation_config.json": b"[2]", "model.safetensors": b"new"}
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
-def test_only_data_is_downloaded_and_it_serves_offline():
-    folder = locate("openai-community/gpt2")
-    assert (folder / "model.safetensors").exists()
-    assert not [*folder.rglob("*.bin"), *folder.rglob("*.onnx"), *folder.rglob("*.py")]
-    script = f"from latentgate_models.checkpoint import locate; print(locate({SMOL!r}))"
-    online = locate(SMOL)
-    env = os.environ | {"HF_HUB_OFFLINE": "1"}
-    assert (
-        subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == f"{online}\n"
-    )
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path / "cache") as server:
+        yield server
+        server.shutdown()
+
+
+def python(hub, *arguments, **env):
+    command, env = [sys.executable, *arguments], os.environ | hub.env | env
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
+
+
+def download(hub, model=REPO, **env):
+    """The folder, or the refusal."""
+    script = f"from latentgate_models.checkpoint import locate; print(locate({model!r}))"
+    done = python(hub, "-c", script, **env)
+    return done.stderr.splitlines()[-1] if done.returncode else Path(done.stdout.strip())
+
+
+def test_only_data_is_downloaded_and_it_serves_offline(hub):
+    others = "modeling.py", "pytorch_model.bin", "onnx/config.json", "model.fp16.safetensors"
+    hub.push(OLD | dict.fromkeys(others, b"no"))
+    folder = download(hub)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == OLD
+    assert download(hub, **OFFLINE) == folder
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "generation_config.json"])
+def test_a_partial_download_is_never_served(hub, name):
+    commit, hub.failing = hub.push(OLD), {name}
+    assert "did not download" in str(download(hub))
+    assert f"lacks {name}" in str(download(hub, f"{REPO}@{commit}", **OFFLINE))
+    hub.failing = set()
+    complete = download(hub)
+    newer, hub.failing = hub.push(NEW), {name}
+    assert download(hub) == download(hub, **OFFLINE) == complete
+    hub.failing = set()
+    assert download(hub).name == download(hub, **OFFLINE).name == newer
+
+
+def test_a_revision_pins_the_model(hub):
+    old, new = hub.push(OLD, "v1"), hub.push(NEW)
+    assert [download(hub, REPO + at).name for at in ("", "@v1", f"@{old}")] == [new, old, old]
+    assert download(hub, f"{REPO}@v1", **OFFLINE).name == old
+    assert "has no branch, tag or commit v2" in download(hub, f"{REPO}@v2")
 
 
 def test_a_mistyped_folder_is_named(tmp_path):
     with pytest.raises(LoadError, match="modle is no folder"):
         locate(str(tmp_path / "modle"))
+
+
+def test_mxfp4_is_refused_before_any_weights_or_code_are_fetched(hub, tmp_path):
+    save_random(tmp_path / "m", "gpt_oss", head_dim=16, num_local_experts=4)
+    config = json.loads((path := tmp_path / "m/config.json").read_text())
+    path.write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    hub.push(tmp_path / "m")
+    done = python(hub, "-m", "latentgate", "serve", "--port", "0", "--model", REPO)
+    assert done.returncode == 1
+    assert "quantized (quantization_config: mxfp4)" in done.stderr.splitlines()[-1]
+    assert not hub.fetched(".safetensors")
+    assert all(REPO in path or "models" not in path for path in hub.paths)
+
+
+def test_a_pinned_model_beside_an_image_model(hub, tmp_path, cluster):
+    """Its config names a kernel on the hub, and one flag holds the defaults of both models."""
+    save_random(tmp_path / "m", "bloom")
+    config = json.loads((path := tmp_path / "m/config.json").read_text())
+    path.write_text(json.dumps(config | {"attn_implementation": "kernels-community/flash-attn2"}))
+    commit = hub.push(tmp_path / "m", "v1")
+    defaults = json.dumps({"do_sample": False, "max_new_tokens": 9, "num_inference_steps": 2})
+    models = "--model", f"{REPO}@v1", "--model", str(DEMO)
+    server = cluster.serve(*models, "--generation-config", defaults, env=hub.env)
+    assert not [path for path in hub.paths if "kernels" in path]
+
+    pools = server.http.get("/v1/status").json()["pools"]
+    revisions = {pool["model"]: [each["revision"] for each in pool["workers"]] for pool in pools}
+    assert revisions == {f"{REPO}@v1": [commit], str(DEMO): [None]}
+    assert commit[:7] in python(hub, "-m", "latentgate", "status", "--url", server.url).stdout
+
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "extra_body": {"ignore_eos": True}}
+    one, two = (
+        server.openai.chat.completions.create(model=m, **chat) for m in (REPO, f"{REPO}@v1")
+    )
+    assert one.choices[0].message.content == two.choices[0].message.content
+    assert one.usage.completion_tokens == 9
+    drawn = [
+        server.openai.images.generate(prompt="a bag", extra_body={"seed": 1, **more})
+        .data[0]
+        .b64_json
+        for more in ({}, {"num_inference_steps": 2})
+    ]
+    assert drawn[0] == drawn[1]

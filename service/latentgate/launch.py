@@ -24,6 +24,7 @@ from latentgate.worker.engines import load_engine
 from latentgate.worker.memory import short_of_memory
 from latentgate.worker.probes import Probes
 from latentgate.worker.process import exit_on_sigterm, serve_engine
+from latentgate_models.checkpoint import forbid_hub_kernels
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ def worker(settings: WorkerSettings) -> None:
     if settings.metrics_port:
         with _listening(settings.host, "--metrics-port") as family:
             probes.listen(settings.host, settings.metrics_port, family)
+    forbid_hub_kernels()
     logger.info("loading %s", settings.model)
     with short_of_memory(settings.model):
         engine = load_engine(settings.model, settings)

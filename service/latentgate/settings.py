@@ -1,12 +1,16 @@
 """Every setting, once. The field `kv_cache_mb` is the flag `--kv-cache-mb` and the environment
 variable `LATENTGATE_KV_CACHE_MB`."""
 
+import json
 import re
+from collections.abc import Collection
 from ipaddress import ip_address
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from latentgate_models.contract import LoadError
 
 DEFAULT_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "demo"]
 
@@ -17,6 +21,11 @@ def _split(value: object) -> object:
     return value
 
 
+def _parse(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+JsonObject = Annotated[dict[str, Any], NoDecode, BeforeValidator(_parse)]
 # A flag that may be repeated is a comma-separated list in the environment.
 Names = Annotated[list[str], NoDecode, BeforeValidator(_split)]
 Secrets = Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)]
@@ -58,6 +67,10 @@ class EngineSettings(Settings):
     lora: Names = Field(
         [], description="NAME=PATH of an adapter; with several models, NAME=PATH=MODEL. Repeatable."
     )
+    generation_config: JsonObject = Field(
+        {},
+        description='JSON that overrides generation_config.json; {"MODEL": {...}} for one model.',
+    )
 
     @field_validator("lora")
     @classmethod
@@ -70,6 +83,21 @@ class EngineSettings(Settings):
         """Name -> path, of the adapters for `model`."""
         entries = (entry.split("=") for entry in self.lora)
         return {name: path for name, path, *base in entries if base in ([], [model])}
+
+    def overrides(self, model: str, other_kinds: Collection[str]) -> dict[str, Any]:
+        """What `generation_config` says for `model`.
+
+        Where models are served together, keys in `other_kinds` are left to the other models.
+        """
+        models = {model, *self._models()}
+        others = {*models, *(other_kinds if len(models) > 1 else ())}
+        common = {key: value for key, value in self.generation_config.items() if key not in others}
+        if not isinstance(own := self.generation_config.get(model, {}), dict):
+            raise LoadError(f"--generation-config should have a JSON object for {model}")
+        return common | own
+
+    def _models(self) -> list[str]:
+        return []
 
 
 class NodeSettings(Settings):
@@ -96,7 +124,10 @@ class HttpSettings(NodeSettings):
     )
     keep_alive: float = Field(15, gt=0, description="Seconds of silence before an SSE comment.")
     truncate_prompt: bool = Field(False, description="Cut image prompts that are too long.")
-    embed_settings: bool = Field(True, description="Write the prompt and settings into PNGs.")
+    embed_settings: bool = Field(
+        False,
+        description="Write the prompt and settings into PNGs, unless a request says otherwise.",
+    )
 
     @model_validator(mode="after")
     def _closed_by_default(self) -> Self:
@@ -117,13 +148,19 @@ class GatewaySettings(HttpSettings):
 
 class WorkerSettings(EngineSettings, NodeSettings):
     redis_url: SecretStr = Field(description="The gateways' Redis.")
-    model: str = Field(description="A hub id, a folder or `demo`.")
+    model: str = Field(description="OWNER/NAME[@REVISION] on the hub, a folder or `demo`.")
     stall_timeout: float = Field(600, ge=2, description="Seconds in one step before /health fails.")
 
 
 class ServeSettings(HttpSettings, EngineSettings):
     redis_url: SecretStr | None = Field(None, description="Without one, jobs are kept in memory.")
-    model: Names = Field(DEFAULT_MODELS, description="A hub id, a folder or `demo`. Repeatable.")
+    model: Names = Field(
+        DEFAULT_MODELS,
+        description="OWNER/NAME[@REVISION] on the hub, a folder or `demo`. Repeatable.",
+    )
+
+    def _models(self) -> list[str]:
+        return self.model
 
     @model_validator(mode="after")
     def _each_adapter_has_one_base(self) -> Self:

@@ -21,6 +21,7 @@ from latentgate.settings import ServeSettings
 from latentgate.worker.engines import load_engine
 from latentgate.worker.memory import short_of_memory
 from latentgate.worker.process import serve_engine
+from latentgate_models.checkpoint import forbid_hub_kernels
 from latentgate_models.contract import LoadError
 
 logger = logging.getLogger(__name__)
@@ -114,6 +115,7 @@ def _work(seat: Seat, settings: ServeSettings, connect: Connect, report: Connect
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, open streams still need us
     Thread(target=_end_with_parent, daemon=True).start()
     logs.configure()
+    forbid_hub_kernels()
     try:
         with short_of_memory(seat.model):
             own = settings.model_copy(update={"device": seat.device})

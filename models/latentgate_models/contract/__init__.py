@@ -76,6 +76,7 @@ class Card(Value):
     capacity: int  # jobs that it runs at once
     context_length: int | None = None
     adapters: tuple[str, ...] = ()  # further names that `Job.model` may hold
+    revision: str | None = None  # the checkpoint's commit, if it came from the hub
 
 
 Prepared = TypeVar("Prepared")

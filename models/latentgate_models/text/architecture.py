@@ -24,7 +24,7 @@ KNOWN = set(
     attention_dropout output_router_logits router_aux_loss_coef router_jitter_noise""".split()
 )
 # Keys that transformers' loader or cache acts on, whatever the family.
-SHARED = {"quantization_config", "sliding_window", "attention_chunk_size", "layer_types"}
+SHARED = {"transformers_weights", "sliding_window", "attention_chunk_size", "layer_types"}
 
 
 class NotNativeError(Exception):
@@ -41,6 +41,8 @@ class Architecture:
     windows: tuple[int | None, ...]  # one for each layer
     eps: float
     tied: bool
+    qk_norm: bool
+    biased: frozenset[str]  # the projections that have a bias
     embedding_scale: float
     attention_scale: float
     logit_scale: float
@@ -96,6 +98,11 @@ def read_architecture(config: PreTrainedConfig) -> Architecture:
     # Granite scales what each layer adds to the stream. Dividing the whole stream by that factor
     # is the same model, since only norms read it.
     residual = get("residual_multiplier", 1.0)
+    biased = {
+        "q_proj k_proj v_proj": get("attention_bias") or config.model_type == "qwen2",
+        "o_proj": get("attention_bias"),
+        "gate_proj up_proj down_proj": get("mlp_bias"),
+    }
     return Architecture(
         vocabulary=config.vocab_size,
         width=config.hidden_size,
@@ -105,6 +112,8 @@ def read_architecture(config: PreTrainedConfig) -> Architecture:
         windows=tuple(get("sliding_window") if k == "sliding_attention" else None for k in kinds),
         eps=config.rms_norm_eps / residual**2,
         tied=config.tie_word_embeddings,
+        qk_norm=config.model_type.startswith("qwen3"),
+        biased=frozenset(name for names, has in biased.items() if has for name in names.split()),
         embedding_scale=get("embedding_multiplier", 1.0) / residual,
         attention_scale=get("attention_multiplier", head_dim**-0.5),
         logit_scale=1 / get("logits_scaling", 1.0),

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import transformers
 from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
@@ -10,15 +11,12 @@ from transformers.pytorch_utils import Conv1D
 from latentgate_models.contract import LoadError
 from latentgate_models.ops import Ops
 from latentgate_models.ops.layer import PackedLinear
+from latentgate_models.text.weights import refuse_unused
 
 
 def host(kind: Any, folder: Path, ops: Ops, **options: Any) -> Any:
     """`kind` is a model class. Only linear weights keep their stored precision."""
-    network, report = kind.from_pretrained(
-        folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
-    )
-    if missing := report["missing_keys"]:  # transformers fills them at random
-        raise LoadError(f"{folder} has no weights for {min(missing)}")
+    network = _load_strictly(kind, folder, options)
     network.requires_grad_(False)
     _widen_buffers(network, ops)
     shared: dict[tuple[int, int], nn.Module] = {}
@@ -37,6 +35,35 @@ def host(kind: Any, folder: Path, ops: Ops, **options: Any) -> Any:
     for buffer in network.buffers():
         buffer.data = buffer.to(ops.device)
     return network.eval()
+
+
+def _load_strictly(kind: Any, folder: Path, options: dict[str, Any]) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    # A config may name implementations that are code on the hub. `None` is transformers' own.
+    config._attn_implementation = config._experts_implementation = None
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its table of faults becomes one line below
+    try:
+        network, report = kind.from_pretrained(
+            folder,
+            config=config,
+            use_safetensors=True,
+            use_kernels=False,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    # transformers fills missing and mismatched weights at random.
+    if missing := report["missing_keys"]:
+        raise LoadError(f"{folder} has no weights for {min(missing)}")
+    if mismatched := report["mismatched_keys"]:
+        name, stored, wanted = min(mismatched)
+        raise LoadError(f"{folder} has {name} as {list(stored)}; its config says {list(wanted)}")
+    refuse_unused(folder, report["unexpected_keys"])
+    return network
 
 
 def _widen_buffers(network: Any, ops: Ops) -> None:

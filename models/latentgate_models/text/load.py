@@ -1,8 +1,8 @@
 """Builds the text engine for a checkpoint's folder, by the fastest route that is right for it."""
 
-import json
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,15 @@ import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig
 
+from latentgate_models.checkpoint import weight_files
 from latentgate_models.contract import Engine, Job, LoadError, first_line
 from latentgate_models.contract.text import Json, TextRequest
 from latentgate_models.ops import Draw, Ops, QueuedOps, Span
+from latentgate_models.quantization import refuse_quantized
 from latentgate_models.text.architecture import NotNativeError, read_architecture
 from latentgate_models.text.decoder import Decoder
 from latentgate_models.text.engine import TextEngine
+from latentgate_models.text.generation_config import DIFFUSION_GEMMA, not_applied, read_defaults
 from latentgate_models.text.lora import Adapter
 from latentgate_models.text.model import Limits, Model
 from latentgate_models.text.overlap import OverlappedEngine
@@ -42,34 +45,67 @@ def load_text_engine(
     loras: Mapping[str, Path] = {},
     speculate: bool = True,
     draft: Path | None = None,
+    generation_config: Mapping[str, Any] = {},
 ) -> Engine[Any]:
     torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
-    try:
-        loader = _Loader(_Checkpoint(folder), ops, limits, speculate)
+    with _one_line(folder):
+        loader = _Loader(_Checkpoint(folder, generation_config), ops, limits, speculate)
+        small = _Checkpoint(draft, None) if draft else None
+        for each in filter(None, [folder, draft]):
+            _check_weight_files(each, loras.values())
         try:
-            engine = loader.native(loras, _Checkpoint(draft) if draft else None)
+            engine = loader.native(loras, small)
         except NotNativeError as error:
             if loras or draft:
                 message = f"--lora and --draft-model need the native decoder, which lacks {error}"
                 raise LoadError(message) from None
             engine = loader.hosted(str(error))
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        raise LoadError(f"{folder} did not load: {first_line(error)}") from None
     _warm_up(engine)
     return engine
 
 
+def check_text_configs(folder: Path, generation_config: Mapping[str, Any] | None = None) -> None:
+    """Refuse whatever can be refused without the weights."""
+    with _one_line(folder):
+        _Checkpoint(folder, generation_config)
+
+
+@contextmanager
+def _one_line(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise LoadError(f"{folder} did not load: {first_line(error)}") from None
+
+
+def _check_weight_files(folder: Path, adapters: Collection[Path]) -> None:
+    if not weight_files(folder):
+        raise LoadError(f"{folder} has no model.safetensors, and pickles are never loaded")
+    if (folder / "adapter_config.json").exists() and not any(map(folder.samefile, adapters)):
+        raise LoadError(
+            f"{folder} has an adapter_config.json beside its weights, which may have it merged "
+            "already: name the same folder in --lora too, and each is served under its own name"
+        )
+
+
 class _Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, overrides: Mapping[str, Any] | None) -> None:
+        """A draft model's `overrides` are `None`: its generation config plays no part."""
         self.folder = folder
+        refuse_quantized(folder)
         self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        text, path = self.config.get_text_config(), folder / "generation_config.json"
-        self.defaults: Json = json.loads(path.read_bytes()) if path.exists() else {}
+        text, kind = self.config.get_text_config(), self.config.model_type
+        self.diffuses = kind == "diffusion_gemma" or _is_masked(self.config)
+        if self.config.is_encoder_decoder and not self.diffuses:
+            raise LoadError(f"{folder} holds an encoder-decoder model, which is not supported")
+        self.defaults = {} if overrides is None else read_defaults(folder, overrides, kind)
+        if self.diffuses and self.defaults.get("repetition_penalty", 1) != 1:
+            raise not_applied("repetition_penalty")
         self.trained = max(getattr(text, "max_position_embeddings", 0) or 0, 0) or UNSTATED_CONTEXT
         ends = [getattr(text, "eos_token_id", None), self.defaults.get("eos_token_id")]
         listed = [token for end in ends for token in (end if isinstance(end, list) else [end])]
         if not hasattr(text, "vocab_size"):
-            raise LoadError(f"{folder} holds a {self.config.model_type}, which is no text model")
+            raise LoadError(f"{folder} holds a {kind}, which is no text model")
         self.vocabulary = Vocabulary(folder, text.vocab_size, listed)
 
 
@@ -118,11 +154,9 @@ class _Loader:
         from latentgate_models.text.unbatched import UnbatchedNetwork
 
         folder, config, ops = self.checkpoint.folder, self.checkpoint.config, self.ops
-        if config.model_type == "diffusion_gemma" or _is_masked(config):
+        if self.checkpoint.diffuses:
             return self._diffusion()
         causal = transformers.AutoModelForCausalLM
-        if config.is_encoder_decoder:
-            raise LoadError(f"{folder} holds an encoder-decoder model, which is not supported")
         if paged.can_page(config):
             network = host(causal, folder, ops, attn_implementation=paged.IMPLEMENTATION)
             pages, context = self.limits.cache(
@@ -144,6 +178,7 @@ class _Loader:
         from latentgate_models.text.hosted import host
 
         folder, vocabulary, ops = self.checkpoint.folder, self.checkpoint.vocabulary, self.ops
+        defaults = self.checkpoint.defaults
         capacity = min(self.limits.max_sequences, DIFFUSION_BATCH)
         if _is_masked(self.checkpoint.config):
             masked = MaskedDenoiser(
@@ -151,12 +186,14 @@ class _Loader:
             )
             context = self.limits.context(masked.context)
             # The denoiser puts the special tokens around the whole canvas itself.
-            preparer = Preparer(vocabulary, context, {"temperature": 0}, add_special_tokens=False)
+            defaults = {"temperature": 0} | defaults
+            preparer = Preparer(vocabulary, context, defaults, add_special_tokens=False)
             return DiffusionEngine(masked, preparer, capacity)
         network = host(
             transformers.DiffusionGemmaForBlockDiffusion, folder, ops, attn_implementation="sdpa"
         )
-        preparer = Preparer(vocabulary, self.limits.context(self.checkpoint.trained), {})
+        network.generation_config.update(**{key: defaults.get(key) for key in DIFFUSION_GEMMA})
+        preparer = Preparer(vocabulary, self.limits.context(self.checkpoint.trained), defaults)
         return DiffusionEngine(GemmaDenoiser(network, ops), preparer, capacity)
 
     def _engine(

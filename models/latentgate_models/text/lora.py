@@ -16,6 +16,8 @@ from latentgate_models.ops import Ops, Weight
 
 # Variants that add no tensor of their own, and so would otherwise go unnoticed.
 VARIANTS = "alora_invocation_tokens", "layer_replication", "fan_in_fan_out", "use_qalora"
+# These initializations change the base weights too, which the adapter's file does not hold.
+REBASING = "pissa", "olora", "corda", "loftq", "lora_ga"
 
 
 class LowRank(NamedTuple):
@@ -40,6 +42,11 @@ class Adapter:
             else [name for name in VARIANTS if self._config.get(name)]
         ):
             raise LoadError(f"{folder} uses {odd[0]}; only plain LoRA is supported")
+        if (start := str(self._config.get("init_lora_weights"))).lower().startswith(REBASING):
+            raise LoadError(
+                f"{folder} has init_lora_weights {start}, which changes the base weights: "
+                "have PEFT convert it to plain LoRA"
+            )
         self.unused = {name.removeprefix("base_model.model."): t for name, t in tensors.items()}
 
     def fuse(self, modules: Mapping[str, torch.Size], ops: Ops) -> LowRank | None:

@@ -25,7 +25,7 @@ def can_page(config: PreTrainedConfig) -> bool:
         config.model_type in FAMILIES
         and all(each["rope_type"] in ROTATIONS for each in ropes)
         and not getattr(text, "use_bidirectional_attention", False)
-        and foreign_keys(text) <= {"quantization_config"}
+        and not foreign_keys(text)
     )
 
 

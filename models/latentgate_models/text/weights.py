@@ -1,7 +1,7 @@
 """Reads a decoder's safetensors into a back end's layout, fusing projections of one input."""
 
-import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,10 +9,28 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from latentgate_models.checkpoint import weight_files
 from latentgate_models.contract import LoadError
 from latentgate_models.ops import Attention, Experts, Ops, Weight
 from latentgate_models.text.architecture import Architecture, NotNativeError
 from latentgate_models.text.lora import Adapter, LowRank
+
+# Tensors that real checkpoints carry, and that no text depends on.
+INERT = re.compile(
+    r"""(^|\.)(
+        rotary_emb\.inv_freq$ | (attn|attention)\.(masked_bias|bias|causal_mask)$  # constants
+        | (pooler|seq_relationship|sop_classifier|mtp)\.  # heads for other tasks
+        | (vision_model|vision_tower|visual|audio_tower|multi_modal_projector)\.  # other inputs
+    )""",
+    re.VERBOSE,
+)
+
+
+def refuse_unused(folder: Path, names: Iterable[str]) -> None:
+    """`names` are the checkpoint's tensors that no layer took."""
+    if unused := sorted(name for name in names if not INERT.search(name)):
+        more = f" and {len(unused) - 1} more" if unused[1:] else ""
+        raise LoadError(f"{folder} has the tensor {unused[0]}{more}, which the model does not use")
 
 
 @dataclass(frozen=True)
@@ -69,14 +87,12 @@ class _Reader:
         self, folder: Path, shape: Architecture, ops: Ops, adapters: Mapping[str, Adapter]
     ) -> None:
         self._shape, self._ops, self._adapters = shape, ops, adapters
-        index, names = folder / "model.safetensors.index.json", {"model.safetensors"}
-        if index.exists():
-            names = set(json.loads(index.read_text())["weight_map"].values())
+        self._folder = folder
         self._files: dict[str, Path] = {}
-        for path in (folder / name for name in names):
+        for path in weight_files(folder):
             with safe_open(path, "pt") as file:
                 self._files |= dict.fromkeys(file.keys(), path)
-        self._left = {n for n in self._files if not n.endswith(("inv_freq", "lm_head.weight"))}
+        self._left = set(self._files)
 
     def take(self, name: str) -> Tensor:
         if name not in self._files:
@@ -90,8 +106,7 @@ class _Reader:
         return name in self._files and not torch.equal(self.take(name), self.take(other))
 
     def check_all_taken(self) -> None:
-        if self._left:
-            raise NotNativeError(f"the tensor {min(self._left)}")
+        refuse_unused(self._folder, self._left)
         for name, adapter in self._adapters.items():
             if adapter.unused:
                 raise LoadError(
@@ -107,7 +122,7 @@ class _Reader:
             self.vector(f"{at}.input_layernorm"),
             self._projection(*(f"{attention}.{part}_proj" for part in "qkv")),
             (self.vector(f"{attention}.q_norm"), self.vector(f"{attention}.k_norm"))
-            if f"{attention}.q_norm.weight" in self._files
+            if self._shape.qk_norm
             else None,
             Attention(self._shape.attention_scale, window),
             self._projection(f"{attention}.o_proj"),
@@ -117,7 +132,7 @@ class _Reader:
 
     def _projection(self, *modules: str) -> Projection:
         parts = [self.take(f"{module}.weight") for module in modules]
-        biases = [self.take(f"{m}.bias") for m in modules if f"{m}.bias" in self._files]
+        biases = [self.take(f"{m}.bias") for m in modules if m.split(".")[-1] in self._shape.biased]
         sizes = {module: part.shape for module, part in zip(modules, parts, strict=True)}
         fused = {name: adapter.fuse(sizes, self._ops) for name, adapter in self._adapters.items()}
         return Projection(

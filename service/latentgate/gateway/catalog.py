@@ -47,6 +47,9 @@ class Catalog:
             if len(bases := {each.queue for each in fitting}) != 1:
                 raise RequestError(f"Set `model` to one of {list(known)}.", "model")
             name = bases.pop()
+        pinned = [each for each in known if each.partition("@")[0] == name]
+        if name not in known and len(pinned) == 1:  # clients need not know the revision
+            name = pinned[0]
         if name not in known:
             message = f"There is no model {name[:200]!r}. This server has {list(known)}."
             raise RequestError(message, "model", "model_not_found", 404)

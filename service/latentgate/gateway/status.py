@@ -34,6 +34,7 @@ class WorkerLoad(TypedDict):
     name: str
     running: int
     capacity: int
+    revision: str | None
 
 
 class Pool(TypedDict):
@@ -63,7 +64,12 @@ async def _pool(desk: Desk, listing: Listing) -> Pool:
         waiting=waiting,
         running=running,
         workers=[
-            WorkerLoad(name=each.worker, running=each.running, capacity=each.card.capacity)
+            WorkerLoad(
+                name=each.worker,
+                running=each.running,
+                capacity=each.card.capacity,
+                revision=each.card.revision,
+            )
             for each in workers
             if each.model == listing.queue
         ],

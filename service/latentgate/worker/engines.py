@@ -1,26 +1,62 @@
 """Builds the engine that a checkpoint's files call for. Only its libraries are imported."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec import structs
+
 from latentgate.settings import EngineSettings
-from latentgate_models.checkpoint import locate
+from latentgate_models.checkpoint import commit_of, locate
 from latentgate_models.contract import Engine, LoadError
+from latentgate_models.contract.image import ImageRequest
+from latentgate_models.text import generation_config
 
 if TYPE_CHECKING:
     from latentgate_models.ops import Ops
 
+IMAGE_KEYS = {*ImageRequest.__struct_fields__, "max_sequence_length"}  # of a generation config
+
 
 def load_engine(model: str, settings: EngineSettings, share: float = 1.0) -> Engine[Any]:
     """`share` is how much of a GPU's memory this model may take."""
-    folder = locate(model)
     loras = {name: locate(path) for name, path in settings.adapters(model).items()}
+    folder = locate(model, partial(_check_configs, model, settings))
+    load = _load_image if _is_image(model, folder) else _load_text
+    engine = load(folder, settings, loras, _overrides(model, settings, folder), share)
+    engine.card = structs.replace(engine.card, revision=commit_of(folder))
+    return engine
+
+
+def _is_image(model: str, folder: Path) -> bool:
     if (folder / "model_index.json").exists():
-        return _load_image(folder, settings, loras, share)
+        # torch's threads alternate with the kernels', and would otherwise spin through their turns.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # read when torch is imported
+        return True
     if (folder / "config.json").exists():
-        return _load_text(folder, settings, loras, share)
+        return False
     raise LoadError(f"{model} has neither config.json nor model_index.json")
+
+
+def _overrides(model: str, settings: EngineSettings, folder: Path) -> dict[str, Any]:
+    text_keys = generation_config.KEYS - IMAGE_KEYS
+    return settings.overrides(model, text_keys if _is_image(model, folder) else IMAGE_KEYS)
+
+
+def _check_configs(model: str, settings: EngineSettings, folder: Path) -> None:
+    """Runs before a model's weights are downloaded."""
+    overrides = _overrides(model, settings, folder)
+    if _is_image(model, folder):
+        from latentgate_models.image.engine import check_image_configs
+
+        check_image_configs(folder, overrides)
+    else:
+        from latentgate_models.text.load import check_text_configs
+
+        check_text_configs(folder, overrides)
+        if settings.draft_model:  # it is small, so it goes first
+            locate(settings.draft_model, check_text_configs)
 
 
 def _take_device(name: str) -> str:
@@ -61,10 +97,12 @@ def _ops(settings: EngineSettings, share: float) -> "Ops":
 
 
 def _load_image(
-    folder: Path, settings: EngineSettings, loras: dict[str, Path], share: float
+    folder: Path,
+    settings: EngineSettings,
+    loras: dict[str, Path],
+    overrides: dict[str, Any],
+    share: float,
 ) -> Engine[Any]:
-    # torch's threads alternate with the kernels', and would otherwise spin through their turns.
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     import torch
 
     from latentgate_models.image.engine import load_image_engine
@@ -73,14 +111,23 @@ def _load_image(
         torch.set_num_threads(settings.threads)
     device = _take_device(settings.device)
     return load_image_engine(
-        folder, device=device, loras=loras, step_cache=settings.step_cache, share=share
+        folder,
+        device=device,
+        loras=loras,
+        step_cache=settings.step_cache,
+        share=share,
+        generation_config=overrides,
     )
 
 
 def _load_text(
-    folder: Path, settings: EngineSettings, loras: dict[str, Path], share: float
+    folder: Path,
+    settings: EngineSettings,
+    loras: dict[str, Path],
+    overrides: dict[str, Any],
+    share: float,
 ) -> Engine[Any]:
-    from latentgate_models.text.load import load_text_engine
+    from latentgate_models.text.load import check_text_configs, load_text_engine
     from latentgate_models.text.model import Limits
 
     ops = _ops(settings, share)
@@ -91,5 +138,5 @@ def _load_text(
         settings.max_sequences or usual.max_sequences,
         settings.step_tokens or usual.step_tokens,
     )
-    draft = locate(settings.draft_model) if settings.draft_model else None
-    return load_text_engine(folder, ops, limits, loras, settings.speculate, draft)
+    draft = locate(settings.draft_model, check_text_configs) if settings.draft_model else None
+    return load_text_engine(folder, ops, limits, loras, settings.speculate, draft, overrides)

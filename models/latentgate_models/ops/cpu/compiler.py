@@ -4,8 +4,11 @@ A kernel is `kernel(task, thread, *arguments)`. Its arguments are tensors, numbe
 reach it as a block of 64-bit words, so that a whole forward pass can be a table of numbers.
 """
 
+import ast
+import inspect
 import os
 import struct
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -93,11 +96,37 @@ def _entry(task: int, thread: int, block: int) -> None:
 
 
 @cache
+def _digest(module: str) -> str:
+    """Of a module's source, and of all that it imports from its package, however indirectly."""
+    package, sources, waiting = module.partition(".")[0], {}, [module]
+    while waiting:
+        name = waiting.pop()
+        if name not in sources and name in sys.modules and name.partition(".")[0] == package:
+            sources[name], imported = _read(name)
+            waiting += imported
+    return sha256(repr(sorted(sources.items())).encode()).hexdigest()
+
+
+@cache
+def _read(module: str) -> tuple[bytes, list[str]]:
+    """A module's source, and the names that it imports."""
+    source = Path(inspect.getfile(sys.modules[module])).read_bytes()
+    names = []
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names += [str(node.module), *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return source, names
+
+
+@cache
 def compiled(kernel: Callable[..., None], kinds: tuple[Kind, ...]) -> Any:
     """Its `address` is that of `void entry(int64 task, int64 thread, int64 block)`."""
     # A closure would be simpler, but Numba never finds one in its cache again.
     scope = {"__name__": __name__, "_kernel": helper(kernel), "_decode": _decoder(kinds)}
     entry = FunctionType(_entry.__code__, scope)
-    entry.__qualname__ = f"{kernel.__name__}_{sha256(repr(kinds).encode()).hexdigest()[:8]}"
+    identity = repr((kernel.__module__, _digest(kernel.__module__), kinds))
+    entry.__qualname__ = f"{kernel.__name__}_{sha256(identity.encode()).hexdigest()[:16]}"
     with cached_on_disk():
         return numba.cfunc("void(int64, int64, int64)", cache=True, _nrt=False)(entry)
