@@ -175,7 +175,8 @@ class _Reader:
         return self._unions[key]
 
     def _terms(self, schemas: list[Any]) -> _Terms:
-        terms, seen, stack = [], set(), [(schema,) for schema in reversed(schemas)]
+        terms: _Terms = []
+        seen, stack = set(), [(schema,) for schema in reversed(schemas)]
         while stack:
             self._spend(1)
             if not isinstance(part := stack.pop(), tuple):

@@ -98,8 +98,8 @@ class JsonRules:
             return f'"{{" {f" {COMMA} ".join(required)} "}}"'
         if not optional and not required:
             other = self._define("member", " | ".join(others))
-            members = f"{other} {_repeat(f'{COMMA} {other}', least - 1, most - 1)}"
-            return f'"{{" ({members}){"?" * (not least)} "}}"'
+            repeated = f"{other} {_repeat(f'{COMMA} {other}', least - 1, most - 1)}"
+            return f'"{{" ({repeated}){"?" * (not least)} "}}"'
 
         # The rules' parameter holds two counts, and then a bit for each optional key.
         counted = max(len(required).bit_length(), 1)
