@@ -41,7 +41,7 @@ def read_options(config: Config, names: Collection[str], free: Collection[str]) 
     A file often keeps keys of the scheduler that it was converted from. They are left out, as
     they change nothing in diffusers.
     """
-    if (name := config.get("_class_name")) not in names:
+    if (name := str(config.get("_class_name"))) not in names:
         raise LoadError(
             f"the scheduler {name} is not supported here. These are: {', '.join(names)}"
         )

@@ -10,7 +10,7 @@ import re
 from latentgate.gateway.json import refuse
 
 LEAVE_OUT = "leave it out"
-OFF = (False, "", [], {}, "false", "False", "0", "0.0", "[]", "{}")
+OFF: tuple[object, ...] = (False, "", [], {}, "false", "False", "0", "0.0", "[]", "{}")
 ONE = (1, "1", "1.0")
 NEVER = ()
 
