@@ -22,7 +22,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.running import temporary_cluster
-from latentgate_models.checkpoint import DEMO
+from latentgate_models.loader.hub import DEMO
 from latentgate_models.training.data import COLOURS, GARMENTS
 from tests.image.drawing import distance, pixels
 

@@ -11,8 +11,8 @@ from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_availa
 
 from benchmarks.gpu import Bench
 from latentgate_models.contract.text import Sampling
+from latentgate_models.text.limits import Limits
 from latentgate_models.text.load import load_text_engine
-from latentgate_models.text.model import Limits
 from tests.gpu.oracle import logprobs
 from tests.text.checkpoints import (
     SMALL,

@@ -10,10 +10,10 @@ from diffusers import AutoencoderKL
 from torch import Tensor
 
 from benchmarks.running import peak_mb, timed
-from latentgate_models.checkpoint import locate
 from latentgate_models.image import codec as codecs
 from latentgate_models.image import files
 from latentgate_models.image.codec import Vae
+from latentgate_models.loader.hub import locate
 from tests.image.drawing import scene
 
 

@@ -14,7 +14,7 @@ from peft import LoraConfig, get_peft_model
 
 from benchmarks.running import ask, in_turn, peak_mb, run_parts, serve, timed, worker_of
 from latentgate.bench import FIRST_TOKEN, WORKLOADS, Target, Workload, prose
-from latentgate_models.checkpoint import locate
+from latentgate_models.loader.hub import locate
 from tests.processes import SMOL, Cluster
 from tests.text.checkpoints import oracle
 

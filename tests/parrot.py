@@ -1,7 +1,7 @@
 """The real text engine around a network that says what it is told to.
 
 A prompt holds `say(...)` of the wanted tokens, and ends in CUE. The network reads it back from its
-pages, as a real one reads its keys.
+blocks, as a real one reads its keys.
 """
 
 import json
@@ -11,12 +11,13 @@ import torch
 from transformers import AutoTokenizer
 
 from latentgate_models.ops.reference import ReferenceOps
+from latentgate_models.text.core.block_pool import BlockPool
+from latentgate_models.text.core.scheduler import Scheduler
 from latentgate_models.text.engine import TextEngine
-from latentgate_models.text.pages import Pages
-from latentgate_models.text.preparer import Preparer
-from latentgate_models.text.scheduler import Scheduler
-from latentgate_models.text.speculation import Lookup
-from latentgate_models.text.vocabulary import Vocabulary
+from latentgate_models.text.inputs.processor import InputProcessor
+from latentgate_models.text.inputs.tokenizer import Vocabulary
+from latentgate_models.text.runner.model_runner import ModelRunner
+from latentgate_models.text.speculation import NgramProposer
 from tests.processes import SMOL
 
 CUE = "<reponame>"  # one of SmolLM2's special tokens
@@ -91,7 +92,7 @@ class Parrot:
         return logits
 
     def slot(self, span, position):
-        return span.pages[position // self.size], position % self.size
+        return span.block_table[position // self.size], position % self.size
 
     def next(self, tokens):
         cue = self.vocabulary.added[CUE]
@@ -106,6 +107,8 @@ class Parrot:
 def parrot_engine(folder):
     ops = ReferenceOps()
     vocabulary = Vocabulary(folder, len(AutoTokenizer.from_pretrained(folder)), [])
-    scheduler = Scheduler(Pages(512, ops.page_size), max_sequences=16, step_tokens=256)
-    preparer = Preparer(vocabulary, CONTEXT, {"temperature": 0})
-    return TextEngine(Parrot(vocabulary, ops.page_size), ops, preparer, scheduler, Lookup())
+    scheduler = Scheduler(BlockPool(512, ops.block_size), max_sequences=16, step_tokens=256)
+    inputs = InputProcessor(vocabulary, CONTEXT, {"temperature": 0})
+    return TextEngine(
+        ModelRunner(Parrot(vocabulary, ops.block_size), ops), inputs, scheduler, NgramProposer()
+    )

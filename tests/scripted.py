@@ -12,7 +12,7 @@ from pathlib import Path
 
 from latentgate import launch, supervisor
 from latentgate.cli import app
-from latentgate_models.contract import Card, Done, RequestError
+from latentgate_models.contract import Done, ModelInfo, RequestError
 from latentgate_models.contract.text import Delta, Logprob
 
 
@@ -24,7 +24,7 @@ class Counter:
     """Counts up from the seed. Words of the prompt make it misbehave at its third token."""
 
     def __init__(self, capacity, adapters):
-        self.card = Card("text", capacity, 100_000, adapters)
+        self.info = ModelInfo("text", capacity, 100_000, adapters)
         self.jobs = {}
         self.pace = float(os.environ.get("PACE", 0.01))
 
@@ -40,7 +40,7 @@ class Counter:
         self.jobs.pop(job_id, None)
 
     def room(self):
-        return self.card.capacity - len(self.jobs)
+        return self.info.capacity - len(self.jobs)
 
     def step(self):
         events = []

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from latentgate_models.checkpoint import DEMO, locate
 from latentgate_models.contract import LoadError
+from latentgate_models.loader.hub import DEMO, locate
 from tests.hub import REPO, Hub
 from tests.text.checkpoints import save_random
 
@@ -32,7 +32,7 @@ def python(hub, *arguments, **env):
 
 def download(hub, model=REPO, **env):
     """The folder, or the refusal."""
-    script = f"from latentgate_models.checkpoint import locate; print(locate({model!r}))"
+    script = f"from latentgate_models.loader.hub import locate; print(locate({model!r}))"
     done = python(hub, "-c", script, **env)
     return done.stderr.splitlines()[-1] if done.returncode else Path(done.stdout.strip())
 

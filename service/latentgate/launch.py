@@ -24,7 +24,7 @@ from latentgate.worker.engines import load_engine
 from latentgate.worker.memory import short_of_memory
 from latentgate.worker.probes import Probes
 from latentgate.worker.process import exit_on_sigterm, serve_engine
-from latentgate_models.checkpoint import forbid_hub_kernels
+from latentgate_models.loader.hub import forbid_hub_kernels
 
 logger = logging.getLogger(__name__)
 

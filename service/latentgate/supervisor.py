@@ -21,8 +21,8 @@ from latentgate.settings import ServeSettings
 from latentgate.worker.engines import load_engine
 from latentgate.worker.memory import short_of_memory
 from latentgate.worker.process import serve_engine
-from latentgate_models.checkpoint import forbid_hub_kernels
 from latentgate_models.contract import LoadError
+from latentgate_models.loader.hub import forbid_hub_kernels
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from latentgate.broker.transport import (
     UnavailableError,
     arrivals,
 )
-from latentgate_models.contract import Card, Job
+from latentgate_models.contract import Job, ModelInfo
 from latentgate_models.contract.text import Delta, TextRequest
 from tests.processes import eventually
 
@@ -185,7 +185,11 @@ def test_a_worker_reads_a_long_log_in_pages(transport, monkeypatch):
     claim(transport)
     transport.append([Entries(Hold("a", "t"), 0, list(map(wire.encode, log)), False)])
     transport.release([Hold("a", "t")], False)
-    worker, read, limits = courier.Courier(transport, "org/m", Card("text", 1)), transport.read, []
+    worker, read, limits = (
+        courier.Courier(transport, "org/m", ModelInfo("text", 1)),
+        transport.read,
+        [],
+    )
 
     def failing_once(cursors, limit):
         limits.append(limit)

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from latentgate_models.checkpoint import DEMO
 from latentgate_models.contract import Done
 from latentgate_models.contract.image import Preview
 from latentgate_models.contract.text import Sampling
 from latentgate_models.image.engine import load_image_engine
 from latentgate_models.image.samplers import SAMPLERS
+from latentgate_models.loader.hub import DEMO
 from latentgate_models.ops.reference import ReferenceOps
 from latentgate_models.text.load import load_text_engine
 from tests.image import checkpoints, drawing

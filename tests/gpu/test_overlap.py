@@ -9,9 +9,9 @@ import torch
 from latentgate_models.contract import Failed
 from latentgate_models.contract.text import Sampling
 from latentgate_models.ops.cpu.backend import CpuOps
+from latentgate_models.text.limits import Limits
 from latentgate_models.text.load import load_text_engine
-from latentgate_models.text.model import Limits
-from latentgate_models.text.overlap import OverlappedEngine
+from latentgate_models.text.runner.overlap import OverlapRunner
 from tests.text.checkpoints import (
     LIMITS,
     PROMPTS,
@@ -30,18 +30,18 @@ SCHEMA = {"type": "array", "items": {"enum": ["red", "green"]}, "minItems": 2, "
 TIGHT = Limits(cache_bytes=800_000, step_tokens=50)
 
 
-class Queued(CpuOps):
-    stand_ins = 0
+class AsyncCpuOps(CpuOps):
+    placeholders = 0
 
-    def rehearsals(self, rows, context):
+    def capture_batches(self, rows, context):
         return []
 
-    def sample_later(self, logits, draws):
-        tokens = self.sampled = self.sample(logits, draws)
+    def sample_async(self, logits, rows):
+        tokens = self.sampled = self.sample(logits, rows)
         return lambda: tokens
 
     def embed(self, tokens, table):
-        self.stand_ins += sum(token < 0 for token in tokens)
+        self.placeholders += sum(token < 0 for token in tokens)
         return super().embed([max(self.sampled[~t], 0) if t < 0 else t for t in tokens], table)
 
 
@@ -52,9 +52,9 @@ def folder(tmp_path_factory):
 
 
 def pair(folder, limits=LIMITS, speculate=False):
-    ops = Queued()
+    ops = AsyncCpuOps()
     plain, ahead = (load_text_engine(folder, o, limits, {}, speculate) for o in (CpuOps(), ops))
-    assert isinstance(ahead, OverlappedEngine) and not isinstance(plain, OverlappedEngine)
+    assert isinstance(ahead.runner, OverlapRunner) and not isinstance(plain.runner, OverlapRunner)
     return plain, ahead, ops
 
 
@@ -64,7 +64,7 @@ def assert_same(plain, ahead, *jobs):
     for log, other in zip(logs, expected, strict=True):
         assert [deltas(log, i) for i in (0, 1)] == [deltas(other, i) for i in (0, 1)]
         assert log[-1].output_tokens == other[-1].output_tokens
-    assert ahead.scheduler.pages.available == ahead.scheduler.pages.count
+    assert ahead.scheduler.pool.available == ahead.scheduler.pool.count
     return logs
 
 
@@ -85,7 +85,7 @@ def test_every_token_but_the_last_goes_ahead(folder, options):
     jobs = [job(str(i), prompt, 60 + i, seed=i, **options) for i, prompt in enumerate(PROMPTS)]
     logs = assert_same(plain, ahead, *jobs)
     finishes = [d.finish for log in logs for i in (0, 1) for d in deltas(log, i)]
-    assert ops.stand_ins == len(finishes) - finishes.count("length")
+    assert ops.placeholders == len(finishes) - finishes.count("length")
     assert ("stop" in finishes) == (len(options) > 1 and "n" not in options)
 
 
@@ -93,7 +93,7 @@ def test_logprobs_and_echo_come_and_go_among_others(folder):
     plain, ahead, ops = pair(folder)
     scored = job("scored", PROMPTS[2], 5, WARM, logprobs=2, echo=True)
     assert_same(plain, ahead, job("a", PROMPTS[0], 30, WARM), scored, job("b", PROMPTS[1], 1))
-    assert 0 < ops.stand_ins < 29
+    assert 0 < ops.placeholders < 29
 
 
 def test_preemption(folder):
@@ -103,7 +103,7 @@ def test_preemption(folder):
     assert ahead.scheduler.preemptions
 
 
-def test_pages_filled_through_stand_ins_are_shared_under_their_real_tokens(folder):
+def test_blocks_filled_through_placeholders_are_shared_under_their_real_tokens(folder):
     plain, ahead, _ = pair(folder)
     [log] = assert_same(plain, ahead, job("first", PROMPTS[1], 100, WARM))
     [again] = assert_same(plain, ahead, job("next", PROMPTS[1] + tokens_of(log), 9, WARM))
@@ -128,20 +128,22 @@ def test_drafts_take_over_where_they_pay(folder):
     plain, ahead, ops = pair(folder, speculate=True)
     looping = job("looping", PROMPTS[1], 200, Sampling(temperature=0, logit_bias={7: 100}))
     assert_same(plain, ahead, looping, job("free", PROMPTS[2], 200, WARM))
-    assert ops.stand_ins > 100
+    assert ops.placeholders > 100
     assert count_steps(ahead, looping)[1] < 50
 
 
 def test_a_failure_ends_one_job_or_one_step_only(folder, monkeypatch):
     plain, ahead, _ = pair(folder)
-    ours, forward = job("ours", PROMPTS[1], 20, WARM), ahead.model.forward
+    ours, forward = job("ours", PROMPTS[1], 20, WARM), ahead.runner.model.forward
     with monkeypatch.context() as patch:
-        patch.setattr(ahead.model, "forward", lambda *given: forward(*given).fill_(torch.nan))
+        patch.setattr(
+            ahead.runner.model, "forward", lambda *given: forward(*given).fill_(torch.nan)
+        )
         assert [type(event) for event in run(ahead, ours)[0]] == [Failed]
     ahead.add(ahead.prepare(ours, []))
     ahead.step()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(ahead.model, "forward", lambda *_: 1 / 0)
+        patch.setattr(ahead.runner.model, "forward", lambda *_: 1 / 0)
         ahead.step()
     ahead.cancel("ours")
     assert_same(plain, ahead, ours)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from latentgate_models.contract.text import Sampling
+from latentgate_models.text.limits import Limits
 from latentgate_models.text.load import load_text_engine
-from latentgate_models.text.model import Limits
-from latentgate_models.text.overlap import OverlappedEngine
+from latentgate_models.text.runner.overlap import OverlapRunner
 from tests.gpu.oracle import logprobs
 from tests.ops import backends
 from tests.text.checkpoints import deltas, job, random_tokens, run, save_random, tokens_of
@@ -37,7 +37,7 @@ def test_logits_and_greedy_tokens(tmp_path, ops, family):
     options = FAMILIES[family] | {"num_hidden_layers": 2}
     model = save_random(tmp_path, family, ops.dtype, **options)
     engine = load_text_engine(tmp_path, ops, Limits(64 << 20, step_tokens=600))
-    assert isinstance(engine, OverlappedEngine) == (family != "gemma2")
+    assert isinstance(engine.runner, OverlapRunner) == (family != "gemma2")
     prompts = [random_tokens(length, seed=length) for length in lengths]
 
     def generate(**asked):

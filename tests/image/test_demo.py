@@ -6,8 +6,8 @@ import torch
 from diffusers import StableDiffusion3Pipeline
 from transformers import CLIPVisionModelWithProjection
 
-from latentgate_models.checkpoint import DEMO
 from latentgate_models.image.engine import load_image_engine
+from latentgate_models.loader.hub import DEMO
 from latentgate_models.training.data import COLOURS, HELD_OUT
 from tests.image.drawing import distance, draw, job, pictures, pixels, run
 

@@ -20,7 +20,7 @@ def engine(family):
     engine = family("sd3").engine
     yield engine
     assert engine.step() == []
-    assert engine.room() == engine.card.capacity
+    assert engine.room() == engine.info.capacity
 
 
 def watch(monkeypatch, owner, method):
@@ -79,7 +79,7 @@ def test_images_beyond_the_batch_limit_wait_their_turn(engine, monkeypatch):
 def test_cancel_frees_the_batch(engine):
     engine.add(engine.prepare(job(n=3), []))
     engine.step()
-    assert engine.room() == engine.card.capacity - 1
+    assert engine.room() == engine.info.capacity - 1
     engine.cancel("job")
     engine.cancel("job")
 

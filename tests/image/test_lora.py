@@ -25,7 +25,7 @@ def test_adapters_and_the_base_model_share_an_engine(family, tmp_path):
         for seed, name in enumerate(["ink", "oil"])
     }
     engine = load_image_engine(folder, loras=files)
-    assert engine.card.adapters == ("ink", "oil")
+    assert engine.info.adapters == ("ink", "oil")
     *adapted, untouched = run(engine, *(job(id=m, model=m, **STEPS) for m in [*files, "base"]))
     assert distance(pixels(untouched[0].data), draw(plain, **STEPS)) <= 1
     for file, events in zip(files.values(), adapted, strict=True):

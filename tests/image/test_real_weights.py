@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from latentgate_models.checkpoint import locate
 from latentgate_models.image import samplers, tiling
 from latentgate_models.image.codec import Vae
 from latentgate_models.image.engine import load_image_engine
+from latentgate_models.loader.hub import locate
 from tests.image.drawing import distance, draw, scene
 
 

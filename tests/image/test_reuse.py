@@ -1,5 +1,5 @@
-from latentgate_models.checkpoint import DEMO
 from latentgate_models.image.engine import load_image_engine
+from latentgate_models.loader.hub import DEMO
 from tests.image.drawing import distance, draw, job, pictures, pixels, run
 
 

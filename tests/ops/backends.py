@@ -30,7 +30,7 @@ def make(name):
         return CudaOps()
     attention.PROGRAMS = 12  # each costs the interpreter milliseconds
     ops = CudaOps("cpu", torch.float32)  # the interpreter has no bf16 products
-    ops.rehearsals = lambda *_: []  # they would take it minutes
+    ops.capture_batches = lambda *_: []  # they would take it minutes
     return ops
 
 

@@ -69,8 +69,8 @@ def attend(ops, q, k, v, how, cuts):
     """Two sequences share the rows; each is fed in the chunks that `cuts` gives."""
     length, out = len(q) // 2, poisoned(ops, *q.shape)
     how = how if how.sinks is None else replace(how, sinks=put(ops, how.sinks))
-    count = math.ceil(length / ops.page_size)
-    pages = ops.pages(1, 2 * count, *k.shape[1:])[0]
+    count = math.ceil(length / ops.block_size)
+    pages = ops.kv_cache(1, 2 * count, *k.shape[1:])[0]
     pages.fill_(torch.nan if pages.is_floating_point() else -1)  # a pair of NaNs
     tables = np.random.default_rng(0).permutation(2 * count).reshape(2, -1).tolist()
     for start, end in zip([0, *cuts], [*cuts, length], strict=True):

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from latentgate_models.ops import Attention, Draw, Experts, Span
+from latentgate_models.ops import Attention, Experts, SamplingRow, Span
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -21,7 +21,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def attention(ops, heads, kv_heads, head_dim, how, *batches):
-    pages = ops.pages(1, 1, kv_heads, head_dim)[0]
+    pages = ops.kv_cache(1, 1, kv_heads, head_dim)[0]
     for lengths in batches:
         batch = ops.batch([Span([0] * length, 0, [0], 1) for length in lengths])
         qkv = empty(batch.rows, heads + 2 * kv_heads, head_dim)
@@ -54,7 +54,7 @@ def launch_all():
         experts = Experts(*map(ops.pack, weights), 32, 8, True)
         ops.experts(empty(rows, 1024), experts, empty(rows, 1024))
     for dtype in torch.bfloat16, torch.float32:
-        ops.sample(empty(1, 128256, dtype=dtype), [Draw(0, 0.5, 1.0)])
+        ops.sample(empty(1, 128256, dtype=dtype), [SamplingRow(0, 0.5, 1.0)])
 
 
 def main(arch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from latentgate_models.ops import Draw, Edits, Span
+from latentgate_models.ops import LogitPenalties, SamplingRow, Span
 from tests.ops import backends
 from tests.ops.cases import (
     ATTENTIONS,
@@ -96,7 +96,7 @@ def test_sampling(ops, name, size, plain):
     rng = np.random.default_rng(size)
     logits = randn(2, size, ops=ops).mul(3).to(ops.dtype).float()
     tokens = rng.permutation(size)[:4].astype(np.int32)
-    edits = Edits(tokens, np.float32([1, 2, 0.5, 1]), np.float32([8, 0, 1, -np.inf]))
+    edits = LogitPenalties(tokens, np.float32([1, 2, 0.5, 1]), np.float32([8, 0, 1, -np.inf]))
     allowed = rng.integers(-(2**31), 2**31, math.ceil(size / 32), np.int32) | 3
     settings = product(
         [0, 1e-3, 0.7, 2],
@@ -106,7 +106,9 @@ def test_sampling(ops, name, size, plain):
         [None] if plain else [None, edits],
         [None] if plain else [None, allowed],
     )
-    draws = [Draw(i % 2, rng.integers(2**24) / 2**24, *each) for i, each in enumerate(settings)]
+    draws = [
+        SamplingRow(i % 2, rng.integers(2**24) / 2**24, *each) for i, each in enumerate(settings)
+    ]
     draws = [draws[i] for i in rng.permutation(len(draws))[: 12 if name == "interpreted" else 300]]
     given = put(ops, logits)
     # A GPU's exponential is approximate, so the border between two tokens may move a little.
@@ -124,7 +126,7 @@ def test_sampling(ops, name, size, plain):
 
 def test_sampled_tokens_follow_the_distribution(ops):
     logits = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log()
-    draws = [Draw(0, (i + 0.5) / 21, 1.0, top_p=0.6) for i in range(21)]
+    draws = [SamplingRow(0, (i + 0.5) / 21, 1.0, top_p=0.6) for i in range(21)]
     for each in ops, reference:
         assert np.bincount(each.sample(put(each, logits), draws)).tolist() == [0, 0, 9, 12]
 
@@ -132,14 +134,14 @@ def test_sampled_tokens_follow_the_distribution(ops):
 def test_the_ends_of_the_noise_take_the_outermost_tokens_with_mass(ops):
     logits = torch.full((1, 20_000), -torch.inf)
     logits[0, [9000, 9005, 17_000]] = 0
-    draws = [Draw(0, uniform, 1.0) for uniform in (0, 0.5, LAST)]
+    draws = [SamplingRow(0, uniform, 1.0) for uniform in (0, 0.5, LAST)]
     assert ops.sample(put(ops, logits), draws) == [9000, 9005, 17_000]
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_broken_logits_give_no_token(ops, temperature):
     logits = torch.tensor([[0, torch.nan], [-torch.inf] * 2, [0, torch.inf], [-torch.inf, 0]])
-    draws = [Draw(row, 0.5, temperature) for row in range(4)]
+    draws = [SamplingRow(row, 0.5, temperature) for row in range(4)]
     for each in ops, reference:
         assert each.sample(put(each, logits), draws) == [-1, -1, -1, 1]
 
@@ -149,5 +151,7 @@ def test_scores(ops, top):
     logits = (randn(3, 1001, ops=ops) * 4).clamp(max=8)
     logits[:, 100:105] = 9 + torch.arange(5)  # the best do not tie, even in bf16
     rows, tokens = [2, 0] * 150, [1000, 3] * 150
-    ours, expected = (each.score(put(each, logits), rows, tokens, top) for each in (ops, reference))
+    ours, expected = (
+        each.logprobs(put(each, logits), rows, tokens, top) for each in (ops, reference)
+    )
     torch.testing.assert_close(ours, expected, atol=2e-5, rtol=2e-5)

@@ -93,7 +93,7 @@ def test_bf16_attention_is_close_in_half_the_memory(heads, kv_heads, head_dim, h
     ops, inputs = CpuOps(2, "bf16"), qkv(600, heads, kv_heads, head_dim)
     ours, expected = attend(ops, *inputs, how, CUTS), attend(reference, *inputs, how, [])
     assert ((ours - expected).norm(dim=(1, 2)) <= 0.03 * expected.norm(dim=(1, 2))).all()
-    assert 2 * ops.pages(1, 1, 1, head_dim).nbytes == cpu.pages(1, 1, 1, head_dim).nbytes
+    assert 2 * ops.kv_cache(1, 1, 1, head_dim).nbytes == cpu.kv_cache(1, 1, 1, head_dim).nbytes
 
 
 def test_bf16_is_refused_without_its_instructions(monkeypatch):
@@ -119,9 +119,9 @@ def test_attention_ignores_chunking(ops, heads, kv_heads, head_dim, how):
 def test_attention_is_the_same_when_spans_read_shared_pages_together(
     ops, heads, kv_heads, head_dim, how
 ):
-    size, shared = ops.page_size, [512, 512, 256, 512, 512, 768, 768, 256, 0]
+    size, shared = ops.block_size, [512, 512, 256, 512, 512, 768, 768, 256, 0]
     starts, counts = [700, 767, 300, 512, 1030, 800, 769, 511, 400], [1, 2, 1, 1, 1, 1, 3, 1, 1]
-    each, pages = 1056 // size, ops.pages(1, 10 * 1056 // size, kv_heads, head_dim)[0]
+    each, pages = 1056 // size, ops.kv_cache(1, 10 * 1056 // size, kv_heads, head_dim)[0]
 
     def run(spans, inputs):
         out = torch.empty_like(inputs[0])

@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latentgate_models.ops import Draw, Span, cuda
+from latentgate_models.ops import SamplingRow, Span, cuda
 from latentgate_models.ops.cuda import graphs, planning
 from latentgate_models.ops.reference import ReferenceOps
 from tests.ops import backends
@@ -55,7 +55,7 @@ LENGTHS = st.lists(st.sampled_from([1, 1, 1, 2, 16, 17, 64, 65, 300]), min_size=
 @given(LENGTHS)
 def test_a_plan_covers_each_row_once_and_padding_touches_nothing(lengths):
     reference, spans = ReferenceOps(), spans_of(lengths)
-    reference.page_size = planning.PAGE
+    reference.block_size = planning.PAGE
     ours, expected = planner.batch(spans), reference.batch(spans)
     assert ours.positions.tolist() == expected.positions.tolist()
     assert ours.outputs.tolist() == expected.outputs.tolist()
@@ -79,7 +79,7 @@ def layout(batch):
 
 REHEARSED = {
     batch.shape: layout(batch)
-    for batch in (planner.batch(spans).padded for spans in planning.rehearsals(4096, 8192))
+    for batch in (planner.batch(spans).padded for spans in planning.capture_batches(4096, 8192))
 }
 
 
@@ -93,7 +93,7 @@ def test_a_small_batch_lies_where_a_rehearsed_one_did(lengths):
 
 
 def test_rehearsals_keep_within_the_limits():
-    batches = list(planning.rehearsals(50, context=10))
+    batches = list(planning.capture_batches(50, context=10))
     assert max(len(span.tokens) for spans in batches for span in spans) <= 10
     assert max(map(len, batches)) == 50
 
@@ -116,7 +116,7 @@ def test_a_replay_repeats_what_was_recorded_on_new_values(ops):
 
 def test_queued_tokens_reach_the_next_embedding(ops):
     logits = torch.tensor([[0, 0, 1], [0, 1, 0], [torch.nan] * 3]).to(ops.device, ops.dtype)
-    tokens = ops.sample_later(logits, [Draw(row, 0, 0) for row in range(3)])
+    tokens = ops.sample_async(logits, [SamplingRow(row, 0, 0) for row in range(3)])
     embedded = ops.embed([~1, 1, ~0, ~2], ops.pack(torch.tensor([[5.0], [6], [7]])))
     assert (tokens(), embedded.flatten().tolist()) == ([2, 1, -1], [6, 6, 7, 5])
 

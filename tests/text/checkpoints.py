@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from latentgate_models.contract import Done, Failed, Job
 from latentgate_models.contract.text import Delta, Echo, Sampling, TextRequest
-from latentgate_models.text.model import Limits
+from latentgate_models.text.limits import Limits
 
 VOCABULARY = 261
 SMALL = {

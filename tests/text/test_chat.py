@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from latentgate_models.checkpoint import locate
 from latentgate_models.contract.text import Chat
-from latentgate_models.text.chat import ChatTemplate
-from latentgate_models.text.vocabulary import Vocabulary
+from latentgate_models.loader.hub import locate
+from latentgate_models.text.inputs.chat_template import ChatTemplate
+from latentgate_models.text.inputs.tokenizer import Vocabulary
 from tests.text.checkpoints import save_byte_tokenizer
 
 HELLO = {"role": "user", "content": "Hi"}

@@ -9,15 +9,15 @@ from transformers import AutoTokenizer
 
 from latentgate.settings import EngineSettings
 from latentgate.worker.engines import load_engine
-from latentgate_models.checkpoint import locate
 from latentgate_models.contract import LoadError
 from latentgate_models.contract.text import Chat, Sampling
+from latentgate_models.loader.hub import locate
 from latentgate_models.ops import Span
 from latentgate_models.ops.cpu.backend import CpuOps
 from latentgate_models.ops.reference import ReferenceOps
-from latentgate_models.text.decoder import Decoder
+from latentgate_models.text.limits import Limits
 from latentgate_models.text.load import load_text_engine
-from latentgate_models.text.model import Limits
+from latentgate_models.text.models.decoder import Decoder
 from tests.ops.cases import NEEDS_BF16
 from tests.processes import SMOL
 from tests.text.checkpoints import (
@@ -61,7 +61,7 @@ def test_a_family_on_both_back_ends(tmp_path, family):
     model = save_random(tmp_path, family.split()[0], **FAMILIES[family])
     for ops in CpuOps(), ReferenceOps():
         engine = load_text_engine(tmp_path, ops, LIMITS)
-        assert isinstance(engine.model, Decoder)
+        assert isinstance(engine.runner.model, Decoder)
         assert_matches(engine, model)
 
 
@@ -70,7 +70,7 @@ def test_a_family_on_both_back_ends(tmp_path, family):
 def test_bf16_arithmetic_stays_near_float32(tmp_path, family):
     model, tokens = save_random(tmp_path, family, head_dim=20), PROMPTS[1]
     engine = load_engine(str(tmp_path), EngineSettings(device="cpu", quantize="bf16"))
-    ours = engine.model.forward([Span(tokens, 0, [0, 1], len(tokens))], [])
+    ours = engine.runner.model.forward([Span(tokens, 0, [0, 1], len(tokens))], [])
     expected = model(torch.tensor([tokens])).logits[0]
     assert 1e-4 < (ours - expected).norm() / expected.norm() < 0.03
 
@@ -152,7 +152,7 @@ def test_pickles_and_remote_code_are_refused(tmp_path):
 
 def test_the_context_is_what_the_cache_holds(tmp_path):
     save_random(tmp_path, "llama")
-    assert 0 < load_text_engine(tmp_path, CpuOps(), Limits(100_000)).card.context_length < 512
+    assert 0 < load_text_engine(tmp_path, CpuOps(), Limits(100_000)).info.context_length < 512
     with pytest.raises(LoadError, match="kv-cache-mb"):
         load_text_engine(tmp_path, CpuOps(), Limits(100_000, 512))
 

@@ -5,15 +5,15 @@ from itertools import islice
 import pytest
 
 from latentgate.bench import prose
-from latentgate_models.checkpoint import locate
 from latentgate_models.contract.text import Chat, Sampling
+from latentgate_models.loader.hub import locate
 from latentgate_models.ops.cpu.backend import CpuOps
+from latentgate_models.text.core.block_pool import BlockPool
+from latentgate_models.text.core.scheduler import Scheduler
 from latentgate_models.text.engine import TextEngine
+from latentgate_models.text.limits import Limits
 from latentgate_models.text.load import load_text_engine
-from latentgate_models.text.model import Limits
-from latentgate_models.text.pages import Pages
-from latentgate_models.text.scheduler import Scheduler
-from latentgate_models.text.speculation import Lookup
+from latentgate_models.text.speculation import NgramProposer
 from tests.ops.cases import CPU_MODES
 from tests.processes import SMOL
 from tests.text.checkpoints import count_steps, deltas, job, run, tokens_of
@@ -42,9 +42,9 @@ def fresh(request):
     ops = CpuOps(quantize=request.param)
     loaded = load_text_engine(locate(SMOL), ops, Limits(cache_bytes=256 << 20))
 
-    def make(tokens=4096, step_tokens=256, drafter=None):
-        scheduler = Scheduler(Pages(tokens // ops.page_size, ops.page_size), 64, step_tokens)
-        return TextEngine(loaded.model, ops, loaded.preparer, scheduler, drafter)
+    def make(tokens=4096, step_tokens=256, proposer=None):
+        scheduler = Scheduler(BlockPool(tokens // ops.block_size, ops.block_size), 64, step_tokens)
+        return TextEngine(loaded.runner, loaded.inputs, scheduler, proposer)
 
     return make
 
@@ -83,10 +83,10 @@ def test_after_preemption(fresh, alone):
     engine = fresh(tokens=320)
     assert deltas(run(engine, *others(3, 70), OURS)[-1]) == alone
     assert engine.scheduler.preemptions
-    assert engine.scheduler.pages.available == engine.scheduler.pages.count
+    assert engine.scheduler.pool.available == engine.scheduler.pool.count
 
 
-class Oracle(Lookup):
+class Oracle(NgramProposer):
     """Guesses right, except at every seventh token."""
 
     def __init__(self, tokens, start):
@@ -98,7 +98,7 @@ class Oracle(Lookup):
 
 def test_with_speculation(fresh, alone):
     start = run(fresh(), OURS)[0][-1].input_tokens
-    [log], steps = count_steps(fresh(drafter=Oracle([d.token for d in alone], start)), OURS)
+    [log], steps = count_steps(fresh(proposer=Oracle([d.token for d in alone], start)), OURS)
     assert (deltas(log), steps) == (alone, 8)
 
 
@@ -106,7 +106,7 @@ def test_lookup_speeds_up_a_copy_and_stops_where_it_should(fresh):
     for options in {}, {"stop": [TEXT.split()[21]]}:
         copy = job("copy", f"{TEXT}\n\n{TEXT}\n\n{TEXT[:20]}", 45, logprobs=1, **options)
         [plain], plain_steps = count_steps(fresh(), copy)
-        [guessed], steps = count_steps(fresh(drafter=Lookup()), copy)
+        [guessed], steps = count_steps(fresh(proposer=NgramProposer()), copy)
         assert guessed == plain
         assert steps < plain_steps / 2
 
@@ -125,7 +125,7 @@ def test_continuing_from_any_point_of_the_log(fresh, options):
         assert [deltas(resumed, i) for i in (0, 1)] == [deltas(whole, i) for i in (0, 1)]
 
 
-def test_cancelling_frees_every_page(fresh):
+def test_cancelling_frees_every_block(fresh):
     engine = fresh(step_tokens=20)
     for each in (jobs := [OURS, *others(3, 9)]):
         engine.add(engine.prepare(each, []))
@@ -133,15 +133,15 @@ def test_cancelling_frees_every_page(fresh):
     for each in jobs:
         engine.cancel(each.id)
     assert engine.step() == []
-    assert engine.scheduler.pages.available == engine.scheduler.pages.count
+    assert engine.scheduler.pool.available == engine.scheduler.pool.count
 
 
 def test_a_failed_step_leaves_nothing_to_reuse(fresh, alone, monkeypatch):
-    run(fresh(), *others(4, 1))  # fills the same pages with something else
+    run(fresh(), *others(4, 1))  # fills the same blocks with something else
     engine = fresh()
     engine.add(engine.prepare(OURS, []))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(engine.model, "forward", lambda *_: 1 / 0)
+        patch.setattr(engine.runner.model, "forward", lambda *_: 1 / 0)
         engine.step()
     engine.cancel(OURS.id)
     assert deltas(run(engine, OURS)[0]) == alone

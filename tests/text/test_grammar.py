@@ -15,12 +15,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from latentgate_models.checkpoint import locate
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import ToolChoice
-from latentgate_models.text.dialects import LLAMA
-from latentgate_models.text.grammar import constrain
-from latentgate_models.text.vocabulary import Vocabulary
+from latentgate_models.loader.hub import locate
+from latentgate_models.text.inputs.tokenizer import Vocabulary
+from latentgate_models.text.outputs.grammar.constraint import constrain
+from latentgate_models.text.outputs.tool_parser import LLAMA
 from tests.processes import SMOL
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}

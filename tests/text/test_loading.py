@@ -105,7 +105,7 @@ def test_an_adapter_that_needs_other_base_weights_or_lies_among_them_is_refused(
     assert "pissa" in refusal(tmp_path, loras={"a": tmp_path / "a"})
     save_adapter(tmp_path, tmp_path, target_modules=["q_proj"])
     assert "--lora" in refusal(tmp_path)
-    assert load(tmp_path, loras={"a": tmp_path}).card.adapters == ("a",)
+    assert load(tmp_path, loras={"a": tmp_path}).info.adapters == ("a",)
 
 
 def to_fp8(folder, scale_name):

@@ -4,13 +4,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from latentgate_models.checkpoint import locate
 from latentgate_models.contract import LoadError
+from latentgate_models.loader.hub import locate
 from latentgate_models.ops.cpu.backend import CpuOps
+from latentgate_models.text.limits import Limits
 from latentgate_models.text.load import load_text_engine
-from latentgate_models.text.model import Limits
-from latentgate_models.text.paged import PagedNetwork
-from latentgate_models.text.unbatched import UnbatchedNetwork
+from latentgate_models.text.models.transformers_paged import PagedNetwork
+from latentgate_models.text.models.transformers_unbatched import UnbatchedNetwork
 from tests.text.checkpoints import (
     LIMITS,
     SMALL,
@@ -81,7 +81,7 @@ UNBATCHED = {
 def test_a_paged_family(tmp_path, family):
     model = save_random(tmp_path, family.split()[0], **PAGED[family])
     engine = load_text_engine(tmp_path, CpuOps(), LIMITS)
-    assert isinstance(engine.model, PagedNetwork)
+    assert isinstance(engine.runner.model, PagedNetwork)
     assert_matches(engine, model)
 
 
@@ -97,7 +97,7 @@ def test_gemma_3_with_its_image_tower(tmp_path):
     shake(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
     save_byte_tokenizer(tmp_path)
     engine = load_text_engine(tmp_path, CpuOps(), LIMITS)
-    assert isinstance(engine.model, PagedNetwork)
+    assert isinstance(engine.runner.model, PagedNetwork)
     assert_matches(engine, oracle(tmp_path))
 
 
@@ -105,7 +105,7 @@ def test_gemma_3_with_its_image_tower(tmp_path):
 def test_any_other_model_runs_unbatched_and_says_so(tmp_path, caplog, family):
     model = save_random(tmp_path, family.split()[0], **UNBATCHED[family])
     engine = load_text_engine(tmp_path, CpuOps(), LIMITS)
-    assert isinstance(engine.model, UnbatchedNetwork)
+    assert isinstance(engine.runner.model, UnbatchedNetwork)
     assert "unbatched" in caplog.text
     assert_matches(engine, model)
 

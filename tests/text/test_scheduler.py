@@ -1,4 +1,4 @@
-"""Properties of the scheduler and its pages, with no model.
+"""Properties of the scheduler and its blocks, with no model.
 
 A slot of the pretend cache holds its whole prefix, as a key depends on all before it.
 """
@@ -6,8 +6,8 @@ A slot of the pretend cache holds its whole prefix, as a key depends on all befo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from latentgate_models.text.pages import Pages
-from latentgate_models.text.scheduler import Scheduler, Sequence
+from latentgate_models.text.core.block_pool import BlockPool
+from latentgate_models.text.core.scheduler import Scheduler, Sequence
 
 SIZE = 4
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=20)
@@ -19,12 +19,12 @@ actions = st.one_of(
 
 
 class Simulation:
-    def __init__(self, pages, max_sequences=8, budget=64):
-        self.scheduler = Scheduler(Pages(pages, SIZE), max_sequences, budget)
+    def __init__(self, blocks, max_sequences=8, budget=64):
+        self.scheduler = Scheduler(BlockPool(blocks, SIZE), max_sequences, budget)
         self.budget, self.slots, self.ends, self.computed = budget, {}, {}, 0
 
-    def add(self, tokens, realm="a", more=1, scoring=False):
-        sequence = Sequence(list(tokens), realm, 0 if scoring else None)
+    def add(self, tokens, salt="a", more=1, scoring=False):
+        sequence = Sequence(list(tokens), salt, 0 if scoring else None)
         self.ends[sequence] = len(tokens) + more
         self.scheduler.add(sequence)
         return sequence
@@ -39,7 +39,9 @@ class Simulation:
 
     def step(self, draft=()):
         for sequence in self.scheduler.running:
-            decoding = sequence.computed == len(sequence.tokens) - 1 and sequence.scoring is None
+            decoding = (
+                sequence.computed == len(sequence.tokens) - 1 and sequence.logprobs_from is None
+            )
             sequence.draft = list(draft) if decoding else []
         step = self.scheduler.schedule()
         assert bool(step.chunks) == bool(self.ends)
@@ -59,16 +61,16 @@ class Simulation:
         sequence = chunk.sequence
         tokens = sequence.tokens[: chunk.start] + chunk.tokens
         return {
-            (sequence.pages[i // SIZE], i % SIZE): (sequence.realm, tokens[: i + 1])
+            (sequence.block_table[i // SIZE], i % SIZE): (sequence.cache_salt, tokens[: i + 1])
             for i in range(start, len(tokens))
         }
 
     def advance(self, chunk):
         sequence, end = chunk.sequence, chunk.start + len(chunk.tokens)
         assert end - chunk.outputs == min(sequence.first_output, end)
-        if sequence.scoring is not None:
+        if sequence.logprobs_from is not None:
             done = sequence.computed == len(sequence.tokens)
-            sequence.scoring = None if done else max(sequence.scoring, end)
+            sequence.logprobs_from = None if done else max(sequence.logprobs_from, end)
         while sequence.computed == len(sequence.tokens):
             sequence.tokens.append(sum(sequence.tokens[-3:]) % 2)
             if len(sequence.tokens) == self.ends[sequence]:
@@ -91,17 +93,17 @@ class Simulation:
     st.integers(1, 30),
     st.lists(actions, min_size=8, max_size=50),
 )
-def test_every_token_reads_its_own_prefix_and_no_page_leaks(pages, max_sequences, budget, script):
-    simulation = Simulation(pages, max_sequences, budget)
+def test_every_token_reads_its_own_prefix_and_no_block_leaks(blocks, max_sequences, budget, script):
+    simulation = Simulation(blocks, max_sequences, budget)
     for name, *arguments in script:
         getattr(simulation, name)(*arguments)
     simulation.finish()
-    assert simulation.scheduler.pages.available == pages
+    assert simulation.scheduler.pool.available == blocks
     assert simulation.scheduler.room() == max_sequences
 
 
 @given(st.integers(1, 64))
-def test_sequences_that_arrive_together_compute_their_shared_pages_once(budget):
+def test_sequences_that_arrive_together_compute_their_shared_blocks_once(budget):
     simulation = Simulation(40, budget=budget)
     for own in range(100, 105):
         simulation.add([*range(12), own])
@@ -120,7 +122,7 @@ def test_reuse_stays_within_a_realm_and_is_exact_to_the_token(first, second):
     common = next(
         (i for i, t in enumerate(second[:-1]) if published[i : i + 1] != [t]), len(second) - 1
     )
-    assert (same.reused, other.reused) == (common, 0)
+    assert (same.cached_tokens, other.cached_tokens) == (common, 0)
 
 
 def test_the_youngest_is_preempted_and_new_work_waits():

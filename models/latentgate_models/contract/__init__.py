@@ -69,7 +69,7 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-class Card(Value):
+class ModelInfo(Value):
     """What an engine tells gateways about itself."""
 
     kind: Literal["text", "image"]
@@ -85,7 +85,7 @@ Prepared = TypeVar("Prepared")
 class Engine(Protocol[Prepared]):
     """Runs many jobs at once, a step at a time. Jobs join and leave between any two steps."""
 
-    card: Card
+    info: ModelInfo
 
     def prepare(self, job: Job, log: Sequence[Event]) -> Prepared:
         """Check a job and do its slow set-up, or raise `RequestError`.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentgate_models.contract import Card, Event, Failed, Job, LoadError, first_line
+from latentgate_models.contract import Event, Failed, Job, LoadError, ModelInfo, first_line
 from latentgate_models.contract.image import Picture, Preview, Progress
 from latentgate_models.image import batch, files, lora
 from latentgate_models.image.batch import Row
@@ -50,7 +50,7 @@ class ImageEngine:
         self.family, self._guide, self._step_cache = family, guide, step_cache
         self._clerk = Clerk(family, guide, adapters)
         at_once = pixels // math.prod(family.sizes.native)
-        self.card = Card("image", min(max(at_once, 1), MAX_ROWS), adapters=tuple(adapters))
+        self.info = ModelInfo("image", min(max(at_once, 1), MAX_ROWS), adapters=tuple(adapters))
         self._orders: dict[str, Order] = {}
         self._waiting: deque[tuple[Order, int]] = deque()
         self._rows: list[Row] = []
@@ -70,7 +70,7 @@ class ImageEngine:
             self._rows = [row for row in self._rows if row.order is not order]
 
     def room(self) -> int:
-        room = self.card.capacity - len(self._orders)
+        room = self.info.capacity - len(self._orders)
         if self._darkroom:  # on a GPU, jobs below the native size leave room for more
             orders = [row.order for row in self._rows] + [order for order, _ in self._waiting]
             spare = self._pixels - sum(math.prod(order.settings.size) for order in orders)

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from latentgate_models.contract import LoadError
-from latentgate_models.quantization import refuse_quantized
+from latentgate_models.loader.quantization import refuse_quantized
 
 NETWORKS = "unet", "transformer", "vae", "text_encoder"  # how the parts that we run are named
 # Tensors that exports keep and no pipeline reads: the heads of a text encoder whose hidden states

@@ -22,7 +22,7 @@ class Span(NamedTuple):
 
     tokens: list[int]
     start: int  # the first token's position
-    pages: list[int]  # the sequence's page table
+    block_table: list[int]  # the sequence's blocks of the KV cache
     outputs: int  # how many of the last tokens need logits
     adapter: str | None = None
 
@@ -59,7 +59,7 @@ class Experts:
     normalize: bool  # the chosen experts' weights add up to one
 
 
-class Edits(NamedTuple):
+class LogitPenalties(NamedTuple):
     """Each listed token's logit is pulled down by the factor `penalty`, then gains `bias`."""
 
     tokens: np.ndarray  # [edits] int32, no token twice
@@ -67,7 +67,7 @@ class Edits(NamedTuple):
     bias: np.ndarray  # [edits] float32
 
 
-class Draw(NamedTuple):
+class SamplingRow(NamedTuple):
     """How to choose a token from one row of logits: edit, mask, heat, then filter in this order.
 
     The token is the one whose share of the remaining mass, in vocabulary order, covers `uniform`.
@@ -79,17 +79,17 @@ class Draw(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    edits: Edits | None = None
+    penalties: LogitPenalties | None = None
     allowed: np.ndarray | None = None  # [ceil(vocabulary / 32)] int32, a bit for each token
 
 
-class Score(NamedTuple):
+class Logprobs(NamedTuple):
     logprob: float
     top: list[tuple[int, float]]  # the likeliest tokens, best first
 
 
 class Ops(Protocol):
-    page_size: int
+    block_size: int
     dtype: torch.dtype  # of activations and the KV cache
     device: torch.device
 
@@ -102,7 +102,7 @@ class Ops(Protocol):
     def cache_bytes(self) -> int:
         """What the KV cache takes unless the operator says otherwise."""
 
-    def pages(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
+    def kv_cache(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
         """An empty KV cache: [layers, count, ...]."""
 
     def batch(self, spans: Sequence[Span]) -> Batch:
@@ -150,19 +150,21 @@ class Ops(Protocol):
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
         """out += the weighted sum of each row's chosen SwiGLU experts."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> list[int]:
         """A token for each draw, or -1 where its logits hold NaN or allow nothing."""
 
-    def score(self, logits: Tensor, rows: list[int], tokens: list[int], top: int) -> list[Score]:
+    def logprobs(
+        self, logits: Tensor, rows: list[int], tokens: list[int], top: int
+    ) -> list[Logprobs]:
         """The log-probabilities that unedited logits give."""
 
 
 @runtime_checkable
-class QueuedOps(Ops, Protocol):
+class AsyncOps(Ops, Protocol):
     """A back end whose operations run in order on a device, while the caller goes on."""
 
-    def rehearsals(self, rows: int, context: int) -> Iterator[list[Span]]:
+    def capture_batches(self, rows: int, context: int) -> Iterator[list[Span]]:
         """Batches to run at the start, so that no later one has to be compiled or recorded."""
 
-    def sample_later(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[int]]:
+    def sample_async(self, logits: Tensor, draws: Sequence[SamplingRow]) -> Callable[[], list[int]]:
         """Queue `sample`. Until the next call, `embed` takes `~i` for the token of draw i."""

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentgate_models.ops import Attention, Batch, Draw, Experts, Score, Span
+from latentgate_models.ops import Attention, Batch, Experts, Logprobs, SamplingRow, Span
 
 Weight = tuple[Tensor, Tensor | None]
 
 
 class ReferenceOps:
-    page_size = 16
+    block_size = 16
 
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = torch.device(device), dtype
@@ -26,8 +26,8 @@ class ReferenceOps:
     def cache_bytes(self) -> int:
         return 1 << 30
 
-    def pages(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
-        shape = layers, count, self.page_size, 2, kv_heads, head_dim
+    def kv_cache(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
+        shape = layers, count, self.block_size, 2, kv_heads, head_dim
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def batch(self, spans: Sequence[Span]) -> Batch:
@@ -39,8 +39,8 @@ class ReferenceOps:
             first, end = len(positions), span.start + len(span.tokens)
             positions += range(span.start, end)
             outputs += range(len(positions) - span.outputs, len(positions))
-            slots = torch.tensor(span.pages)[:, None] * self.page_size + torch.arange(
-                self.page_size
+            slots = torch.tensor(span.block_table)[:, None] * self.block_size + torch.arange(
+                self.block_size
             )
             plan.append((slice(first, len(positions)), slots.flatten()[:end].to(self.device)))
         return Batch(len(positions), self._indices(positions), self._indices(outputs), plan, None)
@@ -101,17 +101,19 @@ class ReferenceOps:
             result = functional.linear(inner, experts.down[0][expert]) * shares[rows, rank, None]
             out.index_add_(0, rows, result.to(out))
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> list[int]:
         return [
             _sample(logits[draw.row].to("cpu", torch.float32, copy=True), draw) for draw in draws
         ]
 
-    def score(self, logits: Tensor, rows: list[int], tokens: list[int], top: int) -> list[Score]:
+    def logprobs(
+        self, logits: Tensor, rows: list[int], tokens: list[int], top: int
+    ) -> list[Logprobs]:
         logprobs = logits[rows].float().log_softmax(-1)
         values, indices = (part.tolist() for part in logprobs.topk(top))
         own = logprobs[range(len(rows)), tokens].tolist()
         return [
-            Score(logprob, list(zip(best, their, strict=True)))
+            Logprobs(logprob, list(zip(best, their, strict=True)))
             for logprob, best, their in zip(own, indices, values, strict=True)
         ]
 
@@ -126,7 +128,7 @@ def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
 
 
 def edit(logits: Tensor, tokens: Tensor, penalty: Tensor, bias: Tensor) -> None:
-    """Apply `Edits` in place."""
+    """Apply `LogitPenalties` in place."""
     old = logits[tokens]
     logits[tokens] = torch.where(old > 0, old / penalty, old * penalty) + bias
 
@@ -136,9 +138,9 @@ def _swiglu(gate_up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
-def _sample(logits: Tensor, draw: Draw) -> int:
-    if draw.edits:
-        edit(logits, *map(torch.from_numpy, draw.edits))
+def _sample(logits: Tensor, draw: SamplingRow) -> int:
+    if draw.penalties:
+        edit(logits, *map(torch.from_numpy, draw.penalties))
     if draw.allowed is not None:
         bits = np.unpackbits(draw.allowed.view(np.uint8), count=len(logits), bitorder="little")
         logits[torch.from_numpy(bits == 0)] = -torch.inf

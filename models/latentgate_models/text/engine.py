@@ -1,64 +1,65 @@
 """The engine for autoregressive text. A step is: schedule, run the model, sample."""
 
-from collections.abc import Sequence as Series
+from collections import abc
 from typing import NamedTuple
 
-from torch import Tensor
-
-from latentgate_models.contract import Card, Event, Job, RequestError
+from latentgate_models.contract import Event, Job, ModelInfo, RequestError
 from latentgate_models.contract.text import TextRequest
-from latentgate_models.ops import Draw, Ops, Score, Span
-from latentgate_models.text.choice import Choice
-from latentgate_models.text.model import Model
-from latentgate_models.text.preparer import Generation, Preparer
-from latentgate_models.text.roster import Roster
-from latentgate_models.text.scheduler import Chunk, Scheduler, Sequence
-from latentgate_models.text.speculation import Drafter, spare_rows
+from latentgate_models.ops import Logprobs, SamplingRow, Span
+from latentgate_models.text.core.scheduler import Chunk, Scheduler, Sequence
+from latentgate_models.text.inputs.processor import InputProcessor, PreparedRequest
+from latentgate_models.text.outputs.choice import Choice
+from latentgate_models.text.outputs.processor import OutputProcessor
+from latentgate_models.text.runner.model_runner import ModelRunner, ModelStep
+from latentgate_models.text.speculation import Proposer, draft_length
+
+Rows = dict[Choice, int]  # the row of logits that each choice's next token comes from
 
 
-class Turn(NamedTuple):
-    """A choice, and the row of logits that its next token comes from."""
+class PendingSample(NamedTuple):
+    """Tokens that the runner is still sampling."""
 
-    choice: Choice
-    row: int
+    choices: list[Choice]
+    tokens: abc.Callable[[], list[int]]
 
 
 class TextEngine:
     def __init__(
         self,
-        model: Model,
-        ops: Ops,
-        preparer: Preparer,
+        runner: ModelRunner,
+        inputs: InputProcessor,
         scheduler: Scheduler,
-        drafter: Drafter | None = None,
+        proposer: Proposer | None = None,
     ) -> None:
-        self.card = Card(
-            "text", scheduler.max_sequences, preparer.context_length, preparer.adapters
+        """With a runner that overlaps, the `proposer` must need no model."""
+        self.info = ModelInfo(
+            "text", scheduler.max_sequences, inputs.context_length, inputs.adapters
         )
-        self.model, self.preparer, self.scheduler = model, preparer, scheduler
-        self._ops, self._drafter = ops, drafter
+        self.runner, self.inputs, self.scheduler = runner, inputs, scheduler
+        self._proposer = proposer
         self._choices: dict[Sequence, Choice] = {}  # the unfinished ones
-        self._roster = Roster(self._start, self._stop)
+        self._outputs = OutputProcessor(self._start, self._stop)
+        self._pending: PendingSample | None = None
 
-    def prepare(self, job: Job, log: Series[Event]) -> Generation:
+    def prepare(self, job: Job, log: abc.Sequence[Event]) -> PreparedRequest:
         for name in "suffix", "num_inference_steps":
             if isinstance(job.request, TextRequest) and getattr(job.request, name):
                 raise RequestError(f"`{name}` is for diffusion models: leave it out.", name)
-        return self.preparer.prepare(job, log)
+        return self.inputs.prepare(job, log)
 
-    def add(self, generation: Generation) -> None:
-        self._roster.add(generation)
+    def add(self, prepared: PreparedRequest) -> None:
+        self._outputs.add(prepared)
 
     def cancel(self, job_id: str) -> None:
-        self._roster.cancel(job_id)
+        self._outputs.cancel(job_id)
 
     def room(self) -> int:
         return self.scheduler.room()
 
     def gauges(self) -> dict[str, float]:
-        pages = self.scheduler.pages
+        pool = self.scheduler.pool
         return {
-            "kv_cache_usage": 1 - pages.available / pages.count,
+            "kv_cache_usage": 1 - pool.available / pool.count,
             "preemptions_total": self.scheduler.preemptions,
             "sequences": len(self.scheduler.running),
         }
@@ -68,14 +69,23 @@ class TextEngine:
             try:
                 self._advance()
             except BaseException:
-                self.scheduler.pages.forget()  # some were published and never filled
+                self.scheduler.pool.reset_prefix_cache()  # some blocks were cached and never filled
                 raise
-        return self._roster.drain()
+        return self._outputs.drain()
 
     def _advance(self) -> None:
-        turns, logits = self._forward()
-        while turns:
-            turns = self._sample(turns, logits)
+        pending, self._pending = self._pending, None
+        if pending:
+            rows = self._forward_ahead(pending)
+        else:
+            self._propose()
+            rows = self._forward({})
+        if not self._can_overlap(rows):
+            while rows:
+                rows = self._sample(rows)
+        elif sampling := self._sampling_rows(rows):
+            tokens = self.runner.sample(list(sampling.values()))
+            self._pending = PendingSample(list(sampling), tokens)
 
     def _start(self, choice: Choice) -> None:
         self._choices[choice.sequence] = choice
@@ -85,80 +95,112 @@ class TextEngine:
         del self._choices[choice.sequence]
         self.scheduler.remove(choice.sequence)
 
-    def _forward(self) -> tuple[list[Turn], Tensor]:
-        if self._drafter:
-            self._draft(self._drafter)
+    def _propose(self) -> None:
+        if not self._proposer:
+            return
+        length = 0 if self.scheduler.waiting else draft_length(len(self._choices))
+        for sequence, choice in self._choices.items():
+            most = min(length, choice.limit - choice.generated - 1)
+            decoding = choice.generated and sequence.computed == sequence.length - 1
+            sequence.draft = self._proposer.propose(sequence, most) if most > 0 and decoding else []
+
+    def _forward(self, pending: dict[Sequence, int]) -> Rows:
+        """`pending` has each placeholder's place in the last sample."""
         step = self.scheduler.schedule()
+        if not step.chunks:
+            return {}
         step.chunks.sort(key=lambda chunk: self._choices[chunk.sequence].adapter or "")
         choices = [self._choices[chunk.sequence] for chunk in step.chunks]
-        if self._drafter:
-            self._drafter.revise(step, choices)
-        spans = [
-            Span(chunk.tokens, chunk.start, chunk.sequence.pages, chunk.outputs, choice.adapter)
-            for chunk, choice in zip(step.chunks, choices, strict=True)
-        ]
-        logits, turns, end = self.model.forward(spans, step.copies), [], 0
+        if self._proposer:
+            self._proposer.revise(step, choices)
+        spans, placeholders = [], {}
+        for i, (sequence, start, tokens, outputs) in enumerate(step.chunks):
+            spans.append(Span(tokens, start, sequence.block_table, outputs, choices[i].adapter))
+            if sequence.computed > len(sequence.tokens):
+                placeholders[i] = pending[sequence]
+        self.runner.forward(ModelStep(spans, step.copies, placeholders))
+        rows, end = {}, 0
         for chunk, choice in zip(step.chunks, choices, strict=True):
             sequence, end = chunk.sequence, end + chunk.outputs
-            if sequence.scoring is not None and sequence in self._choices:
+            if sequence.logprobs_from is not None and sequence in self._choices:
                 try:
-                    self._score_prompt(choice, chunk, logits, end - chunk.outputs)
+                    self._prompt_logprobs(choice, chunk, end - chunk.outputs)
                 except RequestError as error:
-                    self._roster.fail(choice, error)
-            if sequence.computed == len(sequence.tokens) and not choice.finish:
-                turns.append(Turn(choice, end - 1 - len(sequence.draft)))
-        return turns, logits
+                    self._outputs.fail(choice, error)
+            if sequence.computed == sequence.length and not choice.finish:
+                rows[choice] = end - 1 - len(sequence.draft)
+        return rows
 
-    def _draft(self, drafter: Drafter) -> None:
-        spare = 0 if self.scheduler.waiting else spare_rows(len(self._choices))
-        for sequence, choice in self._choices.items():
-            most = min(spare, choice.limit - choice.generated - 1)
-            decoding = choice.generated and sequence.computed == len(sequence.tokens) - 1
-            sequence.draft = drafter.propose(sequence, most) if most > 0 and decoding else []
+    def _forward_ahead(self, pending: PendingSample) -> Rows:
+        """Launch the next step with placeholders, and only then read the pending tokens."""
+        for choice in pending.choices:
+            if choice.generated + 1 == choice.limit:
+                self.scheduler.remove(choice.sequence)  # its last token needs no row
+            choice.sequence.placeholders = 1
+        try:
+            rows = self._forward({choice.sequence: i for i, choice in enumerate(pending.choices)})
+        finally:
+            for choice in pending.choices:
+                choice.sequence.placeholders = 0
+        for choice, token in zip(pending.choices, pending.tokens(), strict=True):
+            self._outputs.accept(choice, token)
+        return {choice: row for choice, row in rows.items() if choice.sequence in self._choices}
 
-    def _sample(self, turns: list[Turn], logits: Tensor) -> list[Turn]:
-        """Give each choice a token. Those whose draft guessed it have another turn."""
-        draws = self._draws(turns)
-        picked = dict(zip(draws, self._ops.sample(logits, list(draws.values())), strict=True))
-        scores, following = self._scores(picked, logits), []
-        for turn, token in picked.items():
-            sequence = turn.choice.sequence
-            goes_on = self._roster.accept(turn.choice, token, scores.get(turn))
+    def _can_overlap(self, rows: Rows) -> bool:
+        """Logprobs and drafts need the logits after the token is known, and the next step would
+        overwrite them. A confident draft is also worth more than the overlap."""
+        if not self.runner.overlaps:
+            return False
+        if any(choice.request.logprobs is not None or choice.sequence.draft for choice in rows):
+            return False
+        if not (self._proposer and rows and draft_length(len(self._choices))):
+            return True
+        return all(len(self._proposer.propose(choice.sequence, 2)) < 2 for choice in rows)
+
+    def _sample(self, rows: Rows) -> Rows:
+        """Give each choice a token. Those whose draft had the same go on to their next row."""
+        sampling = self._sampling_rows(rows)
+        tokens = self.runner.sample(list(sampling.values()))() if sampling else []
+        sampled = dict(zip(sampling, tokens, strict=True))
+        logprobs, following = self._logprobs(rows, sampled), {}
+        for choice, token in sampled.items():
+            sequence = choice.sequence
+            goes_on = self._outputs.accept(choice, token, logprobs.get(choice))
             if goes_on and sequence.draft and sequence.draft.pop(0) == token:
                 sequence.computed += 1
-                following.append(Turn(turn.choice, turn.row + 1))
+                following[choice] = rows[choice] + 1
         return following
 
-    def _draws(self, turns: list[Turn]) -> dict[Turn, Draw]:
-        draws = {}
-        for turn in turns:
+    def _sampling_rows(self, rows: Rows) -> dict[Choice, SamplingRow]:
+        sampling = {}
+        for choice, row in rows.items():
             try:
-                draws[turn] = turn.choice.draw(turn.row)
+                sampling[choice] = choice.sampling_row(row)
             except RequestError as error:
-                self._roster.fail(turn.choice, error)
-        return draws
+                self._outputs.fail(choice, error)
+        return sampling
 
-    def _scores(self, picked: dict[Turn, int], logits: Tensor) -> dict[Turn, Score]:
-        asking = [t for t in picked if t.choice.request.logprobs is not None and picked[t] >= 0]
+    def _logprobs(self, rows: Rows, sampled: dict[Choice, int]) -> dict[Choice, Logprobs]:
+        asking = [c for c in sampled if c.request.logprobs is not None and sampled[c] >= 0]
         if not asking:
             return {}
-        top = max(turn.choice.request.logprobs or 0 for turn in asking)
-        scores = self._ops.score(logits, [t.row for t in asking], [picked[t] for t in asking], top)
-        return dict(zip(asking, scores, strict=True))
+        top = max(choice.request.logprobs or 0 for choice in asking)
+        found = self.runner.logprobs([rows[c] for c in asking], [sampled[c] for c in asking], top)
+        return dict(zip(asking, found, strict=True))
 
-    def _score_prompt(self, choice: Choice, chunk: Chunk, logits: Tensor, first_row: int) -> None:
-        """Each position's logits score the prompt token after it."""
+    def _prompt_logprobs(self, choice: Choice, chunk: Chunk, first_row: int) -> None:
+        """Each position's logits give the logprob of the prompt token after it."""
         sequence, echo = chunk.sequence, choice.echo
-        assert echo and sequence.scoring is not None
+        assert echo and sequence.logprobs_from is not None
         if not echo.logprobs:
             choice.begin_echo()
-        tokens = sequence.tokens[sequence.scoring + 1 : sequence.computed + 1]
+        tokens = sequence.tokens[sequence.logprobs_from + 1 : sequence.computed + 1]
         rows = list(range(first_row, first_row + len(tokens)))
-        scores = self._ops.score(logits, rows, tokens, choice.request.logprobs or 0)
-        echo.logprobs += map(choice.describe, tokens, scores)
-        sequence.scoring += len(tokens)
+        logprobs = self.runner.logprobs(rows, tokens, choice.request.logprobs or 0)
+        echo.logprobs += map(choice.describe, tokens, logprobs)
+        sequence.logprobs_from += len(tokens)
         if sequence.computed == len(sequence.tokens):
-            sequence.scoring, choice.offset = None, len(echo.text)
-            self._roster.emit(choice, echo)
+            sequence.logprobs_from, choice.offset = None, len(echo.text)
+            self._outputs.emit(choice, echo)
             if not choice.limit:
-                self._roster.accept(choice, None)
+                self._outputs.accept(choice, None)

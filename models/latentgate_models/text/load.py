@@ -1,4 +1,4 @@
-"""Builds the text engine for a checkpoint's folder, by the fastest route that is right for it."""
+"""Builds the text engine for a checkpoint's folder, on the fastest forward path that fits it."""
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
@@ -7,30 +7,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig
 
-from latentgate_models.checkpoint import weight_files
 from latentgate_models.contract import Engine, Job, LoadError, first_line
 from latentgate_models.contract.text import Json, TextRequest
-from latentgate_models.ops import Draw, Ops, QueuedOps, Span
-from latentgate_models.quantization import refuse_quantized
-from latentgate_models.text.architecture import NotNativeError, read_architecture
-from latentgate_models.text.decoder import Decoder
+from latentgate_models.loader.hub import weight_files
+from latentgate_models.loader.quantization import refuse_quantized
+from latentgate_models.ops import AsyncOps, Ops
+from latentgate_models.text.core.block_pool import BlockPool
+from latentgate_models.text.core.scheduler import Scheduler
 from latentgate_models.text.engine import TextEngine
-from latentgate_models.text.generation_config import DIFFUSION_GEMMA, not_applied, read_defaults
-from latentgate_models.text.lora import Adapter
-from latentgate_models.text.model import Limits, Model
-from latentgate_models.text.overlap import OverlappedEngine
-from latentgate_models.text.pages import Pages
-from latentgate_models.text.preparer import Preparer
-from latentgate_models.text.scheduler import Scheduler
-from latentgate_models.text.speculation import Drafter, DraftModel, Lookup
-from latentgate_models.text.vocabulary import Vocabulary
-from latentgate_models.text.weights import read_weights
+from latentgate_models.text.inputs.generation_config import (
+    DIFFUSION_GEMMA,
+    not_applied,
+    read_defaults,
+)
+from latentgate_models.text.inputs.processor import InputProcessor
+from latentgate_models.text.inputs.tokenizer import Vocabulary
+from latentgate_models.text.limits import Limits
+from latentgate_models.text.models.decoder import Decoder
+from latentgate_models.text.models.decoder_config import NotNativeError, read_decoder_config
+from latentgate_models.text.models.decoder_weights import read_weights
+from latentgate_models.text.models.lora import Adapter
+from latentgate_models.text.runner.cuda_graphs import capture_graphs
+from latentgate_models.text.runner.model_runner import ModelRunner
+from latentgate_models.text.runner.overlap import OverlapRunner
+from latentgate_models.text.speculation import DraftModelProposer, NgramProposer, Proposer
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +64,7 @@ def load_text_engine(
             if loras or draft:
                 message = f"--lora and --draft-model need the native decoder, which lacks {error}"
                 raise LoadError(message) from None
-            engine = loader.hosted(str(error))
+            engine = loader.from_transformers(str(error))
     _warm_up(engine)
     return engine
 
@@ -118,119 +123,123 @@ class _Loader:
 
     def native(self, loras: Mapping[str, Path], draft: _Checkpoint | None) -> Engine[Any]:
         checkpoints = [self.checkpoint, *filter(None, [draft])]
-        shapes = [read_architecture(each.config) for each in checkpoints]
+        configs = [read_decoder_config(each.config) for each in checkpoints]
         if draft and not self.checkpoint.vocabulary.agrees_with(draft.vocabulary):
             raise LoadError("the draft model has other tokens than the model that it drafts for")
         adapters = [{name: Adapter(path) for name, path in loras.items()}, {}]
         weights = [
-            read_weights(each.folder, shape, self.ops, own)
-            for each, shape, own in zip(checkpoints, shapes, adapters, strict=False)
+            read_weights(each.folder, config, self.ops, own)
+            for each, config, own in zip(checkpoints, configs, adapters, strict=False)
         ]
         rows = self.limits.step_tokens * len(checkpoints)  # a draft re-reads a token of each chunk
         # Logits take gigabytes on a GPU, so their room is held while its free memory is measured.
-        columns = sum(shape.vocabulary for shape in shapes)
+        columns = sum(config.vocabulary for config in configs)
         logits = torch.empty(rows, columns, dtype=self.ops.dtype, device=self.ops.device)
-        pages, context = self.limits.cache(
-            self.ops, self.checkpoint.trained, *(s.cache for s in shapes)
+        blocks, context = self.limits.cache(
+            self.ops, self.checkpoint.trained, [spec for c in configs for spec in c.cache_specs]
         )
         del logits
         model, *small = (
-            Decoder(self.ops, shape, own, pages, context, rows)
-            for shape, own in zip(shapes, weights, strict=True)
+            Decoder(self.ops, config, own, blocks, context, rows)
+            for config, own in zip(configs, weights, strict=True)
         )
         size = min(each.vocabulary.size for each in checkpoints)
-        drafter = DraftModel(small[0], self.ops, size) if small else Lookup()
-        if not isinstance(self.ops, QueuedOps):
-            return self._engine(model, pages, context, drafter, loras)
-        for decoder in model, *small:
-            _rehearse(decoder, self.ops, self.limits.step_tokens, context)
-        kind = TextEngine if small and self.speculate else OverlappedEngine
-        return self._engine(model, pages, context, drafter, loras, kind)
+        proposer = (
+            DraftModelProposer(ModelRunner(small[0], self.ops, size), size)
+            if small
+            else NgramProposer()
+        )
+        runner = ModelRunner(model, self.ops)
+        if isinstance(self.ops, AsyncOps):
+            for decoder in model, *small:
+                capture_graphs(decoder, self.ops, self.limits.step_tokens, context)
+            if not (small and self.speculate):
+                runner = OverlapRunner(model, self.ops)
+        return self._engine(runner, blocks, context, proposer, loras)
 
-    def hosted(self, reason: str) -> Engine[Any]:
+    def from_transformers(self, reason: str) -> Engine[Any]:
         # Importing transformers' networks takes seconds, which the native decoder is spared.
-        from latentgate_models.text import paged
-        from latentgate_models.text.hosted import host
-        from latentgate_models.text.unbatched import UnbatchedNetwork
+        from latentgate_models.text.models import transformers_paged as paged
+        from latentgate_models.text.models.transformers_loader import load_network
+        from latentgate_models.text.models.transformers_unbatched import UnbatchedNetwork
 
         folder, config, ops = self.checkpoint.folder, self.checkpoint.config, self.ops
         if self.checkpoint.diffuses:
             return self._diffusion()
         causal = transformers.AutoModelForCausalLM
-        if paged.can_page(config):
-            network = host(causal, folder, ops, attn_implementation=paged.IMPLEMENTATION)
-            pages, context = self.limits.cache(
-                ops, self.checkpoint.trained, paged.cache_shape(config)
+        if paged.can_block(config):
+            network = load_network(causal, folder, ops, attn_implementation=paged.IMPLEMENTATION)
+            blocks, context = self.limits.cache(
+                ops, self.checkpoint.trained, paged.cache_specs(config)
             )
-            return self._engine(paged.PagedNetwork(network, ops, pages), pages, context, Lookup())
+            return self._engine(
+                ModelRunner(paged.PagedNetwork(network, ops, blocks), ops),
+                blocks,
+                context,
+                NgramProposer(),
+            )
         context = self.limits.context(self.checkpoint.trained)
-        model = UnbatchedNetwork(host(causal, folder, ops), context)
-        logger.warning("running one sequence at a time, unbatched: the fast routes lack %s", reason)
-        # The scheduler still counts pages, though none holds anything.
-        scheduler = Scheduler(Pages(1, context), max_sequences=1, step_tokens=context, reuse=False)
-        preparer = Preparer(self.checkpoint.vocabulary, context, self.checkpoint.defaults)
-        return TextEngine(model, ops, preparer, scheduler)
+        model = UnbatchedNetwork(load_network(causal, folder, ops), context)
+        logger.warning(
+            "running one sequence at a time, unbatched: the batched paths lack %s", reason
+        )
+        # The scheduler still counts blocks, though none holds anything.
+        scheduler = Scheduler(
+            BlockPool(1, context), max_sequences=1, step_tokens=context, prefix_caching=False
+        )
+        inputs = InputProcessor(self.checkpoint.vocabulary, context, self.checkpoint.defaults)
+        return TextEngine(ModelRunner(model, ops), inputs, scheduler)
 
     def _diffusion(self) -> Engine[Any]:
         from latentgate_models.text.diffusion.engine import DiffusionEngine
         from latentgate_models.text.diffusion.gemma import GemmaDenoiser
         from latentgate_models.text.diffusion.masked import MaskedDenoiser
-        from latentgate_models.text.hosted import host
+        from latentgate_models.text.models.transformers_loader import load_network
 
         folder, vocabulary, ops = self.checkpoint.folder, self.checkpoint.vocabulary, self.ops
         defaults = self.checkpoint.defaults
         capacity = min(self.limits.max_sequences, DIFFUSION_BATCH)
         if _is_masked(self.checkpoint.config):
             masked = MaskedDenoiser(
-                host(transformers.AutoModelForMaskedLM, folder, ops), ops, vocabulary
+                load_network(transformers.AutoModelForMaskedLM, folder, ops), ops, vocabulary
             )
             context = self.limits.context(masked.context)
             # The denoiser puts the special tokens around the whole canvas itself.
             defaults = {"temperature": 0} | defaults
-            preparer = Preparer(vocabulary, context, defaults, add_special_tokens=False)
-            return DiffusionEngine(masked, preparer, capacity)
-        network = host(
+            inputs = InputProcessor(vocabulary, context, defaults, add_special_tokens=False)
+            return DiffusionEngine(masked, inputs, capacity)
+        network = load_network(
             transformers.DiffusionGemmaForBlockDiffusion, folder, ops, attn_implementation="sdpa"
         )
         network.generation_config.update(**{key: defaults.get(key) for key in DIFFUSION_GEMMA})
-        preparer = Preparer(vocabulary, self.limits.context(self.checkpoint.trained), defaults)
-        return DiffusionEngine(GemmaDenoiser(network, ops), preparer, capacity)
+        inputs = InputProcessor(vocabulary, self.limits.context(self.checkpoint.trained), defaults)
+        return DiffusionEngine(GemmaDenoiser(network, ops), inputs, capacity)
 
     def _engine(
         self,
-        model: Model,
-        pages: int,
+        runner: ModelRunner,
+        blocks: int,
         context: int,
-        drafter: Drafter,
+        proposer: Proposer,
         adapters: Collection[str] = (),
-        kind: type[TextEngine] = TextEngine,
     ) -> Engine[Any]:
         limits, checkpoint = self.limits, self.checkpoint
         scheduler = Scheduler(
-            Pages(pages, self.ops.page_size), limits.max_sequences, limits.step_tokens
+            BlockPool(blocks, self.ops.block_size), limits.max_sequences, limits.step_tokens
         )
-        preparer = Preparer(checkpoint.vocabulary, context, checkpoint.defaults, adapters)
-        return kind(model, self.ops, preparer, scheduler, drafter if self.speculate else None)
+        inputs = InputProcessor(checkpoint.vocabulary, context, checkpoint.defaults, adapters)
+        return TextEngine(runner, inputs, scheduler, proposer if self.speculate else None)
 
 
 def _is_masked(config: Any) -> bool:
     return any(name.endswith("ForMaskedLM") for name in config.architectures or [])
 
 
-def _rehearse(decoder: Decoder, ops: QueuedOps, rows: int, context: int) -> None:
-    for spans in ops.rehearsals(rows, context):
-        decoder.forward(spans, [])
-    logits = decoder.forward([Span([0], 0, [0], 1)], [])
-    anything = np.full(-(-logits.shape[1] // 32), -1, np.int32)
-    for allowed in None, anything:  # masked and edited logits have a kernel of their own
-        ops.sample(logits, [Draw(0, 0.5, 1.0, allowed=allowed)])
-
-
 def _warm_up(engine: Engine[Any]) -> None:
     """Compile every kernel now, and not under the first request."""
     autoregressive = isinstance(engine, TextEngine)
     options: Json = {"logprobs": 1} if autoregressive else {"num_inference_steps": 1}
-    for model in ("", *engine.card.adapters):
+    for model in ("", *engine.info.adapters):
         job = Job("warm-up", model, TextRequest([[0]], max_tokens=1, **options), seed=0)
         engine.add(engine.prepare(job, []))
         engine.step()

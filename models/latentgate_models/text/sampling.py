@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import structs
 
 from latentgate_models.contract.text import Json, Sampling
-from latentgate_models.ops import Draw, Edits
+from latentgate_models.ops import LogitPenalties, SamplingRow
 
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -36,23 +36,23 @@ class Sampler:
         self._position = 0
         self._counts: Counter[int] = Counter()  # of generated tokens
         self._seen = set(prompt if self._penalty != 1 else ())
-        self._slots: dict[int, int] = {}  # each edited token's place in `_edits`
-        self._edits = Edits(np.empty(64, np.int32), *np.empty((2, 64), np.float32))
+        self._slots: dict[int, int] = {}  # each penalized token's place in `_penalties`
+        self._penalties = LogitPenalties(np.empty(64, np.int32), *np.empty((2, 64), np.float32))
         for token in self._seen | self._banned | asked.logit_bias.keys():
-            self._edit(token)
+            self._penalize(token)
 
     def bits(self, counter: int) -> int:
         """63 random bits that depend on the seed, the choice and `counter` alone."""
         digest = blake2b(struct.pack("<3q", *self._key, counter), digest_size=8).digest()
         return int.from_bytes(digest) >> 1
 
-    def draw(self, row: int, allowed: np.ndarray | None = None, ahead: int = 0) -> Draw:
+    def row(self, row: int, allowed: np.ndarray | None = None, ahead: int = 0) -> SamplingRow:
         """For the next token or, with its noise, for one further `ahead`."""
         count = len(self._slots)
-        edits = Edits(*(part[:count] for part in self._edits)) if count else None
+        penalties = LogitPenalties(*(part[:count] for part in self._penalties)) if count else None
         noise = self.bits(self._position + ahead) % 2**24 / 2**24  # exact in float32
-        return Draw(
-            row, noise, self._temperature, self._top_k, self._top_p, self._min_p, edits, allowed
+        return SamplingRow(
+            row, noise, self._temperature, self._top_k, self._top_p, self._min_p, penalties, allowed
         )
 
     def accept(self, token: int) -> None:
@@ -60,17 +60,19 @@ class Sampler:
         if self._penalizes:
             self._counts[token] += 1
             self._seen.add(token)
-            self._edit(token)
+            self._penalize(token)
         while self._banned and self._position >= self._banned_until:
-            self._edit(self._banned.pop())
+            self._penalize(self._banned.pop())
 
-    def _edit(self, token: int) -> None:
+    def _penalize(self, token: int) -> None:
         slot, asked = self._slots.setdefault(token, len(self._slots)), self._asked
-        if slot == len(self._edits.tokens):
-            self._edits = Edits(*(np.resize(part, 2 * slot) for part in self._edits))
+        if slot == len(self._penalties.tokens):
+            self._penalties = LogitPenalties(
+                *(np.resize(part, 2 * slot) for part in self._penalties)
+            )
         bias = asked.logit_bias.get(token, 0.0)
         if count := self._counts[token]:
             bias -= asked.presence_penalty + asked.frequency_penalty * count
-        self._edits.tokens[slot] = token
-        self._edits.penalty[slot] = self._penalty if token in self._seen else 1
-        self._edits.bias[slot] = -np.inf if token in self._banned else bias
+        self._penalties.tokens[slot] = token
+        self._penalties.penalty[slot] = self._penalty if token in self._seen else 1
+        self._penalties.bias[slot] = -np.inf if token in self._banned else bias

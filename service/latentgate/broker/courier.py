@@ -20,7 +20,7 @@ from latentgate.broker import wire
 from latentgate.broker.health import HEARTBEAT, LEASE, Health
 from latentgate.broker.transport import LIGHT, Entries, Hold, Transport, UnavailableError, arrivals
 from latentgate.logs import about
-from latentgate_models.contract import Card, Event, Failed, Job, Last
+from latentgate_models.contract import Event, Failed, Job, Last, ModelInfo
 from latentgate_models.contract.text import Delta
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Lease:
 
 
 class Courier:
-    def __init__(self, transport: Transport, model: str, card: Card) -> None:
+    def __init__(self, transport: Transport, model: str, card: ModelInfo) -> None:
         self.name = f"{socket.gethostname()}-{os.getpid()}"
         self.health = Health()
         self._transport, self.model, self._card = transport, model, card

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from latentgate_models.contract import Card, Event, Failed, Job
+from latentgate_models.contract import Event, Failed, Job, ModelInfo
 from latentgate_models.contract.value import Value
 
 UNREADABLE = Failed(500, "A process cannot read this job. Is it of an older release?")
@@ -13,7 +13,7 @@ class Presence(Value):
 
     worker: str
     model: str
-    card: Card
+    card: ModelInfo
     running: int
 
 

@@ -4,14 +4,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from latentgate.broker.dispatcher import Dispatcher
-from latentgate_models.contract import Card, RequestError
+from latentgate_models.contract import ModelInfo, RequestError
 
 
 @dataclass(frozen=True)
 class Listing:
     name: str
     queue: str  # an adapter's jobs go to its base model's workers
-    card: Card | None = None  # unknown until a worker is seen
+    card: ModelInfo | None = None  # unknown until a worker is seen
 
 
 class Catalog:

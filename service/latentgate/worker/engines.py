@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from latentgate.settings import EngineSettings
-from latentgate_models.checkpoint import commit_of, locate
 from latentgate_models.contract import Engine, LoadError
 from latentgate_models.contract.image import ImageRequest
+from latentgate_models.loader.hub import commit_of, locate
 from latentgate_models.text import generation_config
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def load_engine(model: str, settings: EngineSettings, share: float = 1.0) -> Eng
     folder = locate(model, partial(_check_configs, model, settings))
     load = _load_image if _is_image(model, folder) else _load_text
     engine = load(folder, settings, loras, _overrides(model, settings, folder), share)
-    engine.card = structs.replace(engine.card, revision=commit_of(folder))
+    engine.info = structs.replace(engine.info, revision=commit_of(folder))
     return engine
 
 
@@ -127,8 +127,8 @@ def _load_text(
     overrides: dict[str, Any],
     share: float,
 ) -> Engine[Any]:
+    from latentgate_models.text.limits import Limits
     from latentgate_models.text.load import check_text_configs, load_text_engine
-    from latentgate_models.text.model import Limits
 
     ops = _ops(settings, share)
     usual = Limits.usual(ops)

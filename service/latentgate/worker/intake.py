@@ -70,7 +70,7 @@ class Intake:
             self._meter.failovers.inc()
         if lease.crashes >= GUILTY:
             return CRASHED
-        if lease.job.model not in (self._courier.model, *self._engine.card.adapters):
+        if lease.job.model not in (self._courier.model, *self._engine.info.adapters):
             return NO_ADAPTER
         try:
             prepared = self._engine.prepare(lease.job, lease.log)

@@ -45,7 +45,7 @@ def serve_engine(
     probes: Probes | None = None,
 ) -> None:
     exit_on_sigterm()
-    courier, meter = Courier(transport, model, engine.card), Meter(model, engine)
+    courier, meter = Courier(transport, model, engine.info), Meter(model, engine)
     _hand_back_on_sigterm(courier)
     if probes:
         probes.watch(meter, courier.health)

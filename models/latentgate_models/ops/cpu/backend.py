@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from latentgate_models.contract import LoadError
-from latentgate_models.ops import Attention, Batch, Draw, Experts, Score, Span
+from latentgate_models.ops import Attention, Batch, Experts, Logprobs, SamplingRow, Span
 from latentgate_models.ops.cpu import attention, product, routing, rowwise, sampling
 from latentgate_models.ops.cpu.attention import PAGES, PIECE, SHARERS, STRETCH
 from latentgate_models.ops.cpu.compiler import Argument
@@ -39,7 +39,7 @@ def usable_cores() -> int:
 
 
 class CpuOps:
-    page_size = PANEL
+    block_size = PANEL
     dtype, device = torch.float32, torch.device("cpu")
 
     def __init__(self, threads: int | None = None, quantize: str = "none") -> None:
@@ -59,7 +59,7 @@ class CpuOps:
     def cache_bytes(self) -> int:
         return 1 << 30
 
-    def pages(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
+    def kv_cache(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
         width = math.ceil(head_dim / PANEL) * PANEL
         lines, dtype = (width // 2, PAIRS) if self._quantized == PAIRS else (width, torch.float32)
         pages = Arena().zeros((layers, count, kv_heads, 2, lines, PANEL), dtype)
@@ -184,13 +184,13 @@ class CpuOps:
         self._grouped(gated, groups, experts.down, sorted_rows, False)
         self._launch(routing.mix, rows, sorted_rows, chosen, shares, out)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> list[int]:
         whole, edits, masks, end = [], [], list[np.ndarray](), 0
         for draw in draws:
             start, mask = end, -1
-            if draw.edits:
-                edits.append(draw.edits)
-                end += len(draw.edits.tokens)
+            if draw.penalties:
+                edits.append(draw.penalties)
+                end += len(draw.penalties.tokens)
             if draw.allowed is not None:
                 mask = len(masks)
                 masks.append(draw.allowed)
@@ -207,13 +207,15 @@ class CpuOps:
         )
         return table[:, 5].tolist()
 
-    def score(self, logits: Tensor, rows: list[int], tokens: list[int], top: int) -> list[Score]:
+    def logprobs(
+        self, logits: Tensor, rows: list[int], tokens: list[int], top: int
+    ) -> list[Logprobs]:
         ids = np.empty((len(rows), 1 + top), np.int32)
         ids[:, 0], values = tokens, np.empty(ids.shape, np.float32)
         arguments = logits, np.array(rows, np.int32), ids, values, self._vocabulary_rows(logits)
         self._launch(sampling.score, len(rows), *arguments)
         return [
-            Score(logprobs[0], list(zip(best[1:], logprobs[1:], strict=True)))
+            Logprobs(logprobs[0], list(zip(best[1:], logprobs[1:], strict=True)))
             for best, logprobs in zip(ids.tolist(), values.tolist(), strict=True)
         ]
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentgate_models.ops import Attention, Batch, Draw, Experts, Score, Span
+from latentgate_models.ops import Attention, Batch, Experts, Logprobs, SamplingRow, Span
 from latentgate_models.ops.cuda import attention, planning, product, rowwise, sampling
 from latentgate_models.ops.cuda.experts import mix
 from latentgate_models.ops.cuda.graphs import SIGHTINGS, Graphs
@@ -19,7 +19,7 @@ SCORED_ROWS = 256  # at once, since each becomes two rows of float32
 
 
 class CudaOps(ReferenceOps):
-    page_size = planning.PAGE
+    block_size = planning.PAGE
 
     def __init__(
         self, device: str = "cuda", dtype: torch.dtype = torch.bfloat16, share: float = 1.0
@@ -38,8 +38,8 @@ class CudaOps(ReferenceOps):
     def cache_bytes(self) -> int:
         return max(spare_bytes(self.device, self._share) - WORKING_BYTES, 0)
 
-    def pages(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
-        shape = layers, count, kv_heads, 2, self.page_size, head_dim
+    def kv_cache(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
+        shape = layers, count, kv_heads, 2, self.block_size, head_dim
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def batch(self, spans: Sequence[Span]) -> Batch:
@@ -47,8 +47,8 @@ class CudaOps(ReferenceOps):
         self._padded = batch.padded is not None and batch.padded.shape is not None
         return batch
 
-    def rehearsals(self, rows: int, context: int) -> Iterator[list[Span]]:
-        for spans in planning.rehearsals(rows, context):
+    def capture_batches(self, rows: int, context: int) -> Iterator[list[Span]]:
+        for spans in planning.capture_batches(rows, context):
             yield from [spans] * SIGHTINGS
 
     def replay(self, key: Hashable, forward: Callable[[], None]) -> None:
@@ -99,16 +99,18 @@ class CudaOps(ReferenceOps):
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
         mix(x, experts, out)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> list[int]:
         return sampling.sample(logits, draws).tolist() if draws else []
 
-    def sample_later(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[int]]:
+    def sample_async(self, logits: Tensor, draws: Sequence[SamplingRow]) -> Callable[[], list[int]]:
         self._sampled = sampling.sample(logits, draws)
         return download(self._sampled)
 
-    def score(self, logits: Tensor, rows: list[int], tokens: list[int], top: int) -> list[Score]:
+    def logprobs(
+        self, logits: Tensor, rows: list[int], tokens: list[int], top: int
+    ) -> list[Logprobs]:
         scores = []
         for i in range(0, len(rows), SCORED_ROWS):
             part = slice(i, i + SCORED_ROWS)
-            scores += super().score(logits, rows[part], tokens[part], top)
+            scores += super().logprobs(logits, rows[part], tokens[part], top)
         return scores

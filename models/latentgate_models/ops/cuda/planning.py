@@ -32,7 +32,7 @@ def padded_rows(rows: int) -> int:
     return 1 << (rows - 1).bit_length() if rows <= 32 else bucket(rows)
 
 
-def rehearsals(most_rows: int, context: int) -> Iterator[list[Span]]:
+def capture_batches(most_rows: int, context: int) -> Iterator[list[Span]]:
     """A batch of each shape. They write to page 0."""
     counts = {padded_rows(rows): rows for rows in range(1, min(most_rows, GRAPH_ROWS) + 1)}
     token, long = Span([0], 0, [0], 1), Span([0] * (SHORT + 1), 0, [0], 1)

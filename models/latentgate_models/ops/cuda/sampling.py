@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentgate_models.ops import Draw
+from latentgate_models.ops import SamplingRow
 from latentgate_models.ops.cuda.transfer import upload
 from latentgate_models.ops.reference import edit
 
@@ -20,10 +20,10 @@ STRIP = 8192
 MASSLESS = tl.constexpr(-100.0)  # a level under this has no mass in float32
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def sample(logits: Tensor, draws: Sequence[SamplingRow]) -> Tensor:
     """[draws] int32"""
     rows: Sequence[int] = [draw.row for draw in draws]
-    if any(draw.edits or draw.allowed is not None for draw in draws):
+    if any(draw.penalties or draw.allowed is not None for draw in draws):
         logits, rows = _edited(logits, draws), range(len(draws))
     size = logits.shape[1]
     settings = [
@@ -37,12 +37,14 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return tokens
 
 
-def _edited(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _edited(logits: Tensor, draws: Sequence[SamplingRow]) -> Tensor:
     """[draws, vocabulary] float32"""
     device, size = logits.device, logits.shape[1]
     own = logits[upload(np.array([draw.row for draw in draws]), device)].float()
     edits = [
-        (d.edits.tokens + np.int64(i * size), *d.edits[1:]) for i, d in enumerate(draws) if d.edits
+        (d.penalties.tokens + np.int64(i * size), *d.penalties[1:])
+        for i, d in enumerate(draws)
+        if d.penalties
     ]
     if edits:
         edit(own.view(-1), *(upload(np.concatenate(p), device) for p in zip(*edits, strict=True)))

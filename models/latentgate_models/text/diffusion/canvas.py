@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import torch
 
-from latentgate_models.ops import Draw
-from latentgate_models.text.choice import Choice
+from latentgate_models.ops import SamplingRow
+from latentgate_models.text.outputs.choice import Choice
 
 
 @dataclass(eq=False)
@@ -20,8 +20,8 @@ class Canvas:
     steps_taken: int = 0
     settled: list[int] | None = None  # -1 stands for a token that could not be chosen
 
-    def draws(self, rows: range) -> list[Draw]:
-        usual = self.choice.draw(0)
+    def sampling_rows(self, rows: range) -> list[SamplingRow]:
+        usual = self.choice.sampling_row(0)
         uniforms = torch.rand(len(rows), generator=self.noise).tolist()
         return [usual._replace(row=row, uniform=u) for row, u in zip(rows, uniforms, strict=True)]
 

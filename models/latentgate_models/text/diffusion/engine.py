@@ -6,37 +6,37 @@ from typing import Any
 
 import torch
 
-from latentgate_models.contract import Card, Event, Job, RequestError
+from latentgate_models.contract import Event, Job, ModelInfo, RequestError
 from latentgate_models.contract.text import Chat, TextRequest
-from latentgate_models.text.choice import Choice
 from latentgate_models.text.diffusion.canvas import Canvas, Denoiser
-from latentgate_models.text.preparer import Generation, Preparer
-from latentgate_models.text.roster import Roster
+from latentgate_models.text.inputs.processor import InputProcessor, PreparedRequest
+from latentgate_models.text.outputs.choice import Choice
+from latentgate_models.text.outputs.processor import OutputProcessor
 
 
 class DiffusionEngine:
-    def __init__(self, denoiser: Denoiser, preparer: Preparer, capacity: int) -> None:
-        self.card = Card("text", capacity, preparer.context_length)
-        self._denoiser, self._preparer = denoiser, preparer
+    def __init__(self, denoiser: Denoiser, inputs: InputProcessor, capacity: int) -> None:
+        self.info = ModelInfo("text", capacity, inputs.context_length)
+        self._denoiser, self._inputs = denoiser, inputs
         self._canvases: dict[Choice, Canvas] = {}
-        self._roster = Roster(self._open_block, self._canvases.__delitem__)
+        self._outputs = OutputProcessor(self._open_block, self._canvases.__delitem__)
 
-    def prepare(self, job: Job, log: Sequence[Event]) -> Generation:
+    def prepare(self, job: Job, log: Sequence[Event]) -> PreparedRequest:
         if isinstance(job.request, TextRequest):
             self._refuse_unsupported(job.request)
-        return self._preparer.prepare(job, log)
+        return self._inputs.prepare(job, log)
 
-    def add(self, generation: Generation) -> None:
-        self._roster.add(generation)
+    def add(self, prepared: PreparedRequest) -> None:
+        self._outputs.add(prepared)
 
     def cancel(self, job_id: str) -> None:
-        self._roster.cancel(job_id)
+        self._outputs.cancel(job_id)
 
     def room(self) -> int:
-        return self.card.capacity - len(self._canvases)
+        return self.info.capacity - len(self._canvases)
 
     def step(self) -> list[tuple[str, Event]]:
-        if canvases := list(islice(self._canvases.values(), self.card.capacity)):
+        if canvases := list(islice(self._canvases.values(), self.info.capacity)):
             self._denoiser.step(canvases)
         for canvas in canvases:
             canvas.steps_taken += 1
@@ -44,9 +44,9 @@ class DiffusionEngine:
                 choice = canvas.choice
                 # After a failover, the log may already hold the block's beginning.
                 new = canvas.settled[len(choice.sequence.tokens) - len(canvas.before) :] or [-1]
-                if all(self._roster.accept(choice, token) for token in new):
+                if all(self._outputs.accept(choice, token) for token in new):
                     self._open_block(choice, canvas.memory)
-        return self._roster.drain()
+        return self._outputs.drain()
 
     def _open_block(self, choice: Choice, memory: Any = None) -> None:
         number, logged = divmod(choice.generated, self._denoiser.block)

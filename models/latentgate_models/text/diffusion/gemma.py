@@ -85,14 +85,14 @@ class GemmaDenoiser:
         steps = canvas.choice.request.num_inference_steps or settings.max_denoising_steps
         remaining = 1 - canvas.steps_taken / steps
         memory.logits = logits / (settings.t_min + (settings.t_max - settings.t_min) * remaining)
-        drawn = self._ops.sample(memory.logits, canvas.draws(range(self.block)))
-        if -1 in drawn:
+        sampled = self._ops.sample(memory.logits, canvas.sampling_rows(range(self.block)))
+        if -1 in sampled:
             canvas.settled = [-1]
             return
         entropy = torch.special.entr(memory.logits.softmax(-1)).sum(-1)  # [block]
         rising, order = entropy.sort()
         kept = (rising.cumsum(0) - rising <= settings.sampler_config.entropy_bound)[order.argsort()]
-        memory.tokens = torch.where(kept, memory.tokens.new_tensor(drawn), self._random(canvas))
+        memory.tokens = torch.where(kept, memory.tokens.new_tensor(sampled), self._random(canvas))
 
         likeliest = memory.logits.argmax(-1).tolist()
         memory.likeliest.append(likeliest)

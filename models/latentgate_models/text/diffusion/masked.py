@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from latentgate_models.contract import LoadError
 from latentgate_models.ops import Ops
 from latentgate_models.text.diffusion.canvas import Canvas
-from latentgate_models.text.vocabulary import Vocabulary
+from latentgate_models.text.inputs.tokenizer import Vocabulary
 
 SHORT = 64  # tokens; padding up to this costs less than another pass
 
@@ -78,13 +78,13 @@ class MaskedDenoiser:
         choice, rows = canvas.choice, range(len(holes))
         may_end = frozenset() if choice.suffix else choice.ends  # a gap is filled to its length
         logits[:, sorted(self._vocabulary.special - may_end)] = -torch.inf
-        tokens = self._ops.sample(logits, canvas.draws(rows))
+        tokens = self._ops.sample(logits, canvas.sampling_rows(rows))
         if -1 in tokens:
             canvas.settled = [-1]
             return
-        scores = self._ops.score(logits, list(rows), tokens, 0)
+        logprobs = self._ops.logprobs(logits, list(rows), tokens, 0)
         steps_left = (choice.request.num_inference_steps or self.block) - canvas.steps_taken
-        for row in sorted(rows, key=lambda row: -scores[row].logprob)[
+        for row in sorted(rows, key=lambda row: -logprobs[row].logprob)[
             : -(-len(rows) // steps_left)
         ]:
             canvas.memory[holes[row]] = tokens[row]

@@ -9,11 +9,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from latentgate_models.checkpoint import weight_files
 from latentgate_models.contract import LoadError
+from latentgate_models.loader.hub import weight_files
 from latentgate_models.ops import Attention, Experts, Ops, Weight
-from latentgate_models.text.architecture import Architecture, NotNativeError
-from latentgate_models.text.lora import Adapter, LowRank
+from latentgate_models.text.models.decoder_config import DecoderConfig, NotNativeError
+from latentgate_models.text.models.lora import Adapter, LowRank
 
 # Tensors that real checkpoints carry, and that no text depends on.
 INERT = re.compile(
@@ -66,16 +66,16 @@ class Weights:
 
 
 def read_weights(
-    folder: Path, shape: Architecture, ops: Ops, adapters: Mapping[str, Adapter]
+    folder: Path, config: DecoderConfig, ops: Ops, adapters: Mapping[str, Adapter]
 ) -> Weights:
-    reader = _Reader(folder, shape, ops, adapters)
+    reader = _Reader(folder, config, ops, adapters)
     embedding = ops.pack(reader.take("model.embed_tokens.weight"))
     # Some tied checkpoints store the head again. transformers unties one that differs.
-    has_head = not shape.tied or reader.differs("lm_head.weight", "model.embed_tokens.weight")
+    has_head = not config.tied or reader.differs("lm_head.weight", "model.embed_tokens.weight")
     weights = Weights(
         embedding,
-        [reader.layer(f"model.layers.{i}", window) for i, window in enumerate(shape.windows)],
-        reader.vector("model.norm") * shape.logit_scale,
+        [reader.layer(f"model.layers.{i}", window) for i, window in enumerate(config.windows)],
+        reader.vector("model.norm") * config.logit_scale,
         ops.pack(reader.take("lm_head.weight")) if has_head else embedding,
     )
     reader.check_all_taken()
@@ -84,9 +84,9 @@ def read_weights(
 
 class _Reader:
     def __init__(
-        self, folder: Path, shape: Architecture, ops: Ops, adapters: Mapping[str, Adapter]
+        self, folder: Path, config: DecoderConfig, ops: Ops, adapters: Mapping[str, Adapter]
     ) -> None:
-        self._shape, self._ops, self._adapters = shape, ops, adapters
+        self._config, self._ops, self._adapters = config, ops, adapters
         self._folder = folder
         self._files: dict[str, Path] = {}
         for path in weight_files(folder):
@@ -98,7 +98,7 @@ class _Reader:
         if name not in self._files:
             raise NotNativeError(f"weights without {name}")
         self._left.discard(name)
-        # Opened each time, so that the file's pages leave this process with the tensor.
+        # Opened each time, so that the file's blocks leave this process with the tensor.
         with safe_open(self._files[name], "pt") as file:
             return file.get_tensor(name)
 
@@ -122,9 +122,9 @@ class _Reader:
             self.vector(f"{at}.input_layernorm"),
             self._projection(*(f"{attention}.{part}_proj" for part in "qkv")),
             (self.vector(f"{attention}.q_norm"), self.vector(f"{attention}.k_norm"))
-            if self._shape.qk_norm
+            if self._config.qk_norm
             else None,
-            Attention(self._shape.attention_scale, window),
+            Attention(self._config.attention_scale, window),
             self._projection(f"{attention}.o_proj"),
             self.vector(f"{at}.post_attention_layernorm"),
             self._mlp(at),
@@ -132,7 +132,9 @@ class _Reader:
 
     def _projection(self, *modules: str) -> Projection:
         parts = [self.take(f"{module}.weight") for module in modules]
-        biases = [self.take(f"{m}.bias") for m in modules if m.split(".")[-1] in self._shape.biased]
+        biases = [
+            self.take(f"{m}.bias") for m in modules if m.split(".")[-1] in self._config.biased
+        ]
         sizes = {module: part.shape for module, part in zip(modules, parts, strict=True)}
         fused = {name: adapter.fuse(sizes, self._ops) for name, adapter in self._adapters.items()}
         return Projection(
@@ -160,12 +162,12 @@ class _Reader:
                 for part in parts
             )
             gate_up = torch.cat([gate, up], 1)
-        pack, shape = self._ops.pack, self._shape
+        pack, config = self._ops.pack, self._config
         return Experts(
             pack(router, exact=True),
             pack(gate_up),
             pack(down),
             len(router),
-            shape.chosen_experts,
-            shape.normalize_experts,
+            config.chosen_experts,
+            config.normalize_experts,
         )

@@ -11,10 +11,10 @@ from transformers.pytorch_utils import Conv1D
 from latentgate_models.contract import LoadError
 from latentgate_models.ops import Ops
 from latentgate_models.ops.layer import PackedLinear
-from latentgate_models.text.weights import refuse_unused
+from latentgate_models.text.models.decoder_weights import refuse_unused
 
 
-def host(kind: Any, folder: Path, ops: Ops, **options: Any) -> Any:
+def load_network(kind: Any, folder: Path, ops: Ops, **options: Any) -> Any:
     """`kind` is a model class. Only linear weights keep their stored precision."""
     network = _load_strictly(kind, folder, options)
     network.requires_grad_(False)

@@ -8,8 +8,8 @@ a key to a model that has already written a later one.
 import json
 import math
 
-from latentgate_models.text import patterns
-from latentgate_models.text.schema import Array, Object, Union, satisfiable
+from latentgate_models.text.outputs.grammar import patterns
+from latentgate_models.text.outputs.grammar.schema import Array, Object, Union, satisfiable
 
 PARAMETER_BITS = 64  # of a parametric rule in llguidance
 # Each character has one spelling, so two keys are equal only if their bytes are.

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from latentgate_models.text.dialects import END_THINK, THINK
-from latentgate_models.text.vocabulary import Vocabulary
+from latentgate_models.text.inputs.tokenizer import Vocabulary
+from latentgate_models.text.outputs.tool_parser import END_THINK, THINK
 
 QUOTE, BACKSLASH = b'"\\'
 
@@ -19,14 +19,16 @@ class UniqueKeys:
     """Follows JSON text. Its fields are immutable, so a shallow copy is a fork."""
 
     untracked: Collection[bytes]  # see `JsonRules.untracked_keys`
-    thought: bytes | None = None  # what may yet be reasoning, or its start and its last few bytes
+    reasoning_state: bytes | None = (
+        None  # what may yet be reasoning, or its start and its last few bytes
+    )
     open: tuple[frozenset[bytes] | None, ...] = ()  # each open object's keys; `None` for an array
     key: bytes | None = None  # the text since the comma, while a key is due or being written
     in_string: bool = False
     escaped: bool = False
 
     def feed(self, text: bytes) -> None:
-        for byte in self._after_thought(text):
+        for byte in self._after_reasoning(text):
             if self.key is not None:
                 self.key += bytes([byte])
             if self.escaped:
@@ -47,19 +49,19 @@ class UniqueKeys:
             elif byte == ord(",") and self.open and self.open[-1] is not None:
                 self.key = b""
 
-    def _after_thought(self, text: bytes) -> bytes:
-        if self.thought is None:
+    def _after_reasoning(self, text: bytes) -> bytes:
+        if self.reasoning_state is None:
             return text
-        text, start = self.thought + text, THINK.encode()
+        text, start = self.reasoning_state + text, THINK.encode()
         if start.startswith(text):
-            self.thought = text
+            self.reasoning_state = text
             return b""
         if text.startswith(start):
-            thought, ended, text = text.removeprefix(start).partition(END_THINK.encode())
+            reasoning_state, ended, text = text.removeprefix(start).partition(END_THINK.encode())
             if not ended:
-                self.thought = start + thought[-len(END_THINK) :]
+                self.reasoning_state = start + reasoning_state[-len(END_THINK) :]
                 return b""
-        self.thought = None
+        self.reasoning_state = None
         return text
 
     def fork(self) -> "UniqueKeys":

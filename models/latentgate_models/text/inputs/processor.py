@@ -1,4 +1,4 @@
-"""Checks a job against the model and builds its choices, away from the stepping thread."""
+"""The input processor: validates and tokenizes a job and builds its choices, on another thread."""
 
 from collections.abc import Collection, Iterator
 from collections.abc import Sequence as Series
@@ -18,21 +18,21 @@ from latentgate_models.contract.text import (
     Tokenized,
     TokenizeRequest,
 )
-from latentgate_models.text.chat import ChatTemplate
-from latentgate_models.text.choice import Choice
-from latentgate_models.text.dialects import END_THINK, THINK
-from latentgate_models.text.grammar import Constraint, constrain
+from latentgate_models.text.core.scheduler import Sequence
+from latentgate_models.text.inputs.chat_template import ChatTemplate
+from latentgate_models.text.inputs.tokenizer import Vocabulary
+from latentgate_models.text.outputs.choice import Choice
+from latentgate_models.text.outputs.grammar.constraint import Constraint, constrain
+from latentgate_models.text.outputs.parser import OutputParser, StopMatcher, ToolCallTrigger
+from latentgate_models.text.outputs.stop_strings import StopStrings
+from latentgate_models.text.outputs.tool_parser import END_THINK, THINK
 from latentgate_models.text.sampling import Sampler
-from latentgate_models.text.scheduler import Sequence
-from latentgate_models.text.stops import StopStrings
-from latentgate_models.text.transcript import Calling, Transcript, Watch
-from latentgate_models.text.vocabulary import Vocabulary
 
 MAX_TOKENIZED_BYTES = 1 << 20  # of a text for /tokenize, where no context length limits it
 
 
 @dataclass
-class Generation:
+class PreparedRequest:
     job_id: str
     choices: list[Choice] = field(default_factory=list)
     ready: list[Event] = field(default_factory=list)  # events that need no model
@@ -40,7 +40,9 @@ class Generation:
     def done(self) -> Done:
         """A prompt counts once, however many choices continue it."""
         firsts = [choice for choice in self.choices if choice.index % choice.request.n == 0]
-        prompts = [(len(c.sequence.tokens) - c.generated, c.sequence.reused or 0) for c in firsts]
+        prompts = [
+            (len(c.sequence.tokens) - c.generated, c.sequence.cached_tokens or 0) for c in firsts
+        ]
         return Done(
             input_tokens=sum(length for length, _ in prompts),
             output_tokens=sum(choice.generated for choice in self.choices),
@@ -48,17 +50,17 @@ class Generation:
         )
 
 
-class _Fitted(NamedTuple):
+class _TokenizedPrompt(NamedTuple):
     """A prompt that fits the context."""
 
     tokens: list[int]
     suffix: list[int]
     limit: int  # tokens that may be written
     tools: list[Json]
-    thought: str | None
+    reasoning_state: str | None
 
 
-class Preparer:
+class InputProcessor:
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -72,28 +74,30 @@ class Preparer:
         self._vocabulary, self._defaults = vocabulary, defaults
         self._template, self._special = ChatTemplate(vocabulary), add_special_tokens
 
-    def prepare(self, job: Job, log: Series[Event]) -> Generation:
+    def prepare(self, job: Job, log: Series[Event]) -> PreparedRequest:
         if isinstance(job.request, TokenizeRequest):
             answered = any(isinstance(event, Tokenized) for event in log)
-            return Generation(job.id, ready=[] if answered else [self._tokenize(job, job.request)])
+            return PreparedRequest(
+                job.id, ready=[] if answered else [self._tokenize(job, job.request)]
+            )
         if not isinstance(request := job.request, TextRequest):
             raise RequestError(f"{job.model!r} is a text model.", "model")
         self._vocabulary.check(request.sampling.logit_bias, "logit_bias")
         self._vocabulary.check(request.stop_token_ids, "stop_token_ids")
         choices = list(self._choices(job, request))
-        generation = Generation(job.id, choices)
+        prepared = PreparedRequest(job.id, choices)
         for event in log:
             if isinstance(event, Delta):
                 choices[event.choice].accept(event.token)
             elif isinstance(event, Echo):
-                choices[event.choice].echo = choices[event.choice].sequence.scoring = None
+                choices[event.choice].echo = choices[event.choice].sequence.logprobs_from = None
         for choice in choices:
-            if choice.sequence.scoring is None:
+            if choice.sequence.logprobs_from is None:
                 if choice.echo:
-                    generation.ready.append(choice.echo)
+                    prepared.ready.append(choice.echo)
                 if not choice.limit and not choice.finish:
-                    generation.ready.append(choice.accept(None))
-        return generation
+                    prepared.ready.append(choice.accept(None))
+        return prepared
 
     def _tokenize(self, job: Job, request: TokenizeRequest) -> Tokenized:
         if (size := _size(request.prompt)) > MAX_TOKENIZED_BYTES:
@@ -110,7 +114,7 @@ class Preparer:
         self._vocabulary.check(tokens, name)
         return tokens
 
-    def _fit(self, job: Job, prompt: Prompt, request: TextRequest) -> _Fitted:
+    def _fit(self, job: Job, prompt: Prompt, request: TextRequest) -> _TokenizedPrompt:
         context, name = self.context_length, "messages" if isinstance(prompt, Chat) else "prompt"
 
         def too_long(problem: str) -> RequestError:
@@ -136,36 +140,47 @@ class Preparer:
         usual = max(self._defaults.get("max_new_tokens") or context, request.min_tokens)
         limit = min(usual, context - given) if wanted is None else wanted
         if isinstance(prompt, Chat):
-            return _Fitted(tokens, suffix, limit, prompt.tools, self._thought(tokens))
-        return _Fitted(tokens, suffix, limit, [], None)
+            return _TokenizedPrompt(tokens, suffix, limit, prompt.tools, self._reasoning(tokens))
+        return _TokenizedPrompt(tokens, suffix, limit, [], None)
 
     def _choices(self, job: Job, request: TextRequest) -> Iterator[Choice]:
         constraint = None  # only plain prompts come in numbers, so one grammar serves them all
         for number, prompt in enumerate(request.prompts):
             if isinstance(prompt, Chat) and request.tool_choice.mode == "none":
                 prompt = msgspec.structs.replace(prompt, tools=[])
-            fitted = self._fit(job, prompt, request)
+            tokenized = self._fit(job, prompt, request)
             constraint = constraint or constrain(
                 self._vocabulary,
                 request.json_schema,
-                fitted.tools,
+                tokenized.tools,
                 request.tool_choice,
-                self._template.dialect,
-                fitted.thought,
+                self._template.call_format,
+                tokenized.reasoning_state,
             )
-            yield from self._continuations(job, request, number, fitted, constraint)
+            yield from self._continuations(job, request, number, tokenized, constraint)
 
     def _continuations(
-        self, job: Job, request: TextRequest, number: int, fitted: _Fitted, constraint: Constraint
+        self,
+        job: Job,
+        request: TextRequest,
+        number: int,
+        tokenized: _TokenizedPrompt,
+        constraint: Constraint,
     ) -> Iterator[Choice]:
-        vocabulary, dialect, schema = self._vocabulary, self._template.dialect, request.json_schema
-        prompt, (tokens, suffix, limit, tools, thought) = request.prompts[number], fitted
-        triggers = dialect.triggers(tool["function"]["name"] for tool in tools)
+        vocabulary, call_format, schema = (
+            self._vocabulary,
+            self._template.call_format,
+            request.json_schema,
+        )
+        prompt, (tokens, suffix, limit, tools, reasoning_state) = request.prompts[number], tokenized
+        triggers = call_format.triggers(tool["function"]["name"] for tool in tools)
 
         ends = frozenset(request.stop_token_ids) | (
             set() if request.ignore_eos else vocabulary.ends
         )
-        markup = (repr(dialect) if tools else "") + (THINK + END_THINK if thought else "")
+        markup = (repr(call_format) if tools else "") + (
+            THINK + END_THINK if reasoning_state else ""
+        )
         shown = {token for text, token in vocabulary.added.items() if text in markup}
         hidden = (vocabulary.special | vocabulary.ends) - shown | ends
         stops = StopStrings(request.stop, vocabulary.added, hidden - ends)
@@ -173,18 +188,20 @@ class Preparer:
         echo = None
         if request.echo:
             echo = prompt if isinstance(prompt, str) else vocabulary.decode(tokens)
-        scoring = 0 if request.echo and request.logprobs is not None else None
+        logprobs_from = 0 if request.echo and request.logprobs is not None else None
 
         for index in range(number * request.n, (number + 1) * request.n):
             own = constraint.fork()
-            trigger = Watch(triggers, only_first=schema is not None or not dialect.marker)
+            trigger = StopMatcher(triggers, only_first=schema is not None or not call_format.marker)
             yield Choice(
                 job.id,
                 index,
                 request,
                 adapter,
                 vocabulary,
-                Sequence(tokens.copy(), repr((job.tenant, adapter, request.cache_salt)), scoring),
+                Sequence(
+                    tokens.copy(), repr((job.tenant, adapter, request.cache_salt)), logprobs_from
+                ),
                 Sampler(
                     request.sampling,
                     self._defaults,
@@ -194,10 +211,10 @@ class Preparer:
                     request.min_tokens,
                 ),
                 own,
-                Transcript(
+                OutputParser(
                     stops.strings,
-                    thought,
-                    Calling(dialect, trigger, own.begin_calls) if tools else None,
+                    reasoning_state,
+                    ToolCallTrigger(call_format, trigger, own.begin_calls) if tools else None,
                     drop_space=vocabulary.adds_space and isinstance(prompt, Chat),
                 ),
                 limit,
@@ -209,7 +226,7 @@ class Preparer:
                 offset=len(echo or ""),
             )
 
-    def _thought(self, prompt: list[int]) -> str | None:
+    def _reasoning(self, prompt: list[int]) -> str | None:
         """Whether the template left the model's reasoning open, or left opening it to the model."""
         ending = self._vocabulary.decode(prompt[-8:]).rstrip()
         if not self._template.thinks or ending.endswith(END_THINK):

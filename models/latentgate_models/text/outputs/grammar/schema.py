@@ -17,7 +17,7 @@ from urllib.parse import unquote
 from llguidance import LLMatcher
 
 from latentgate_models.contract.text import Json
-from latentgate_models.text import patterns
+from latentgate_models.text.outputs.grammar import patterns
 
 MAX_COMBINATIONS = 1024  # of the branches of several `anyOf`s that apply to one value
 MAX_KEY_PATTERNS = 6  # in one object, where each subset of them is a kind of key

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import Delta, Echo, FinishReason, Logprob, TextRequest
-from latentgate_models.ops import Draw, Score
-from latentgate_models.text.grammar import Constraint
+from latentgate_models.ops import Logprobs, SamplingRow
+from latentgate_models.text.core.scheduler import Sequence
+from latentgate_models.text.inputs.tokenizer import Vocabulary
+from latentgate_models.text.outputs.grammar.constraint import Constraint
+from latentgate_models.text.outputs.parser import OutputParser
+from latentgate_models.text.outputs.stop_strings import StopStrings
 from latentgate_models.text.sampling import Sampler
-from latentgate_models.text.scheduler import Sequence
-from latentgate_models.text.stops import StopStrings
-from latentgate_models.text.transcript import Transcript
-from latentgate_models.text.vocabulary import Vocabulary
 
 NEVER = -9999.0  # the logprob of an impossible token, since JSON has no infinity
 
@@ -27,7 +27,7 @@ class Choice:
     sequence: Sequence
     sampler: Sampler
     constraint: Constraint
-    transcript: Transcript
+    parser: OutputParser
     limit: int
     ends: frozenset[int]
     hidden: frozenset[int]  # tokens that add no text
@@ -41,10 +41,10 @@ class Choice:
         default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
     )
 
-    def draw(self, row: int) -> Draw:
-        return self.sampler.draw(row, self.constraint.allowed())
+    def sampling_row(self, row: int) -> SamplingRow:
+        return self.sampler.row(row, self.constraint.allowed())
 
-    def accept(self, token: int | None, score: Score | None = None) -> Delta:
+    def accept(self, token: int | None, logprobs: Logprobs | None = None) -> Delta:
         if token is None:
             self.finish = "length"
             return Delta(self.index, None, finish=self.finish)
@@ -56,19 +56,19 @@ class Choice:
         ended = token in self.ends or self.constraint.complete
         last = ended or self.generated == self.limit
         piece = b"" if token in self.hidden else self.vocabulary.pieces[token]
-        text, reasoning, calls = self.transcript.feed(
+        text, reasoning, calls = self.parser.feed(
             self.stops.placeholders.get(token, piece),
             last,
             self.generated >= self.request.min_tokens,
         )
         text, reasoning = map(self.stops.without_placeholders, (text, reasoning))
-        if self.transcript.stopped:
+        if self.parser.stopped:
             self.finish = "stop"
         elif ended:
-            self.finish = "tool_calls" if self.transcript.calls else "stop"
+            self.finish = "tool_calls" if self.parser.calls else "stop"
         elif last:
             self.finish = "length"
-        logprob = None if self.request.logprobs is None else self.describe(token, score, piece)
+        logprob = None if self.request.logprobs is None else self.describe(token, logprobs, piece)
         return Delta(self.index, token, text, reasoning, calls, logprob, self.finish)
 
     def begin_echo(self) -> None:
@@ -78,16 +78,18 @@ class Choice:
         self.offset = len(self.echo.text) - len(spelled.decode(errors="replace"))
         self.echo.logprobs.append(self.describe(self.sequence.tokens[0], None))
 
-    def describe(self, token: int, score: Score | None, shown: bytes | None = None) -> Logprob:
+    def describe(
+        self, token: int, logprobs: Logprobs | None, shown: bytes | None = None
+    ) -> Logprob:
         """Call it for each reported token in turn: it counts the characters that are `shown`,
         by default all of the token's."""
         pieces, offset = self.vocabulary.pieces, max(self.offset, 0)
         self.offset += len(self._characters.decode(pieces[token] if shown is None else shown))
-        if not score:
+        if not logprobs:
             return Logprob(pieces[token], None, offset=offset)
-        if math.isnan(score.logprob):
+        if math.isnan(logprobs.logprob):
             raise RequestError("The model's output is not a number.", status=422)
-        top = [(pieces[other], max(value, NEVER)) for other, value in score.top]
+        top = [(pieces[other], max(value, NEVER)) for other, value in logprobs.top]
         return Logprob(
-            pieces[token], max(score.logprob, NEVER), top[: self.request.logprobs], offset
+            pieces[token], max(logprobs.logprob, NEVER), top[: self.request.logprobs], offset
         )

@@ -11,8 +11,8 @@ from transformers.utils.chat_template_utils import encode_marked_chat, mark_cont
 
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import Chat, Json
-from latentgate_models.text import dialects
-from latentgate_models.text.vocabulary import Vocabulary
+from latentgate_models.text.inputs.tokenizer import Vocabulary
+from latentgate_models.text.outputs import tool_parser
 
 TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 TOOL_BRIEF = """You can call these functions:
@@ -29,9 +29,9 @@ class ChatTemplate:
         self._tokenizer = tokenizer = vocabulary.tokenizer
         found = tokenizer.chat_template or ""  # some checkpoints have a second one for tools
         self._source: str = "".join(found.values()) if isinstance(found, dict) else found
-        self._own_dialect = dialects.dialect_of(self._source)
-        self.dialect = self._own_dialect or dialects.QWEN
-        self.thinks = dialects.THINK in self._source or dialects.END_THINK in self._source
+        self._own_format = tool_parser.detect_format(self._source)
+        self.call_format = self._own_format or tool_parser.QWEN
+        self.thinks = tool_parser.THINK in self._source or tool_parser.END_THINK in self._source
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
         controls = [
             text
@@ -51,7 +51,7 @@ class ChatTemplate:
         marked = mark_control_tokens(msgspec.json.encode(chat).decode(), self._controls)
         chat = msgspec.json.decode(marked, type=Chat)
         messages, tools = list(map(self._adapt, chat.messages)), chat.tools
-        if not self._own_dialect:
+        if not self._own_format:
             messages, tools = _in_plain_turns(messages, tools), []
         try:
             # The job's own date, so that a replay after midnight reads the same prompt.
@@ -73,13 +73,18 @@ class ChatTemplate:
     def _adapt(self, message: Json) -> Json:
         """Put calls and results in a form that this template will print."""
         calls = message.get("tool_calls", [])
-        if self.dialect.marker == dialects.MISTRAL.marker:  # it insists on ids of nine characters
+        if (
+            self.call_format.marker == tool_parser.MISTRAL.marker
+        ):  # it insists on ids of nine characters
             if calls:
                 return message | {"tool_calls": [c | {"id": _nine(c["id"])} for c in calls]}
             if message["role"] == "tool":
                 return message | {"tool_call_id": _nine(message.get("tool_call_id", ""))}
-        if calls and not (self._own_dialect and "tool_calls" in self._source):
-            return {"role": "assistant", "content": message["content"] + self.dialect.write(calls)}
+        if calls and not (self._own_format and "tool_calls" in self._source):
+            return {
+                "role": "assistant",
+                "content": message["content"] + self.call_format.write(calls),
+            }
         return message
 
 

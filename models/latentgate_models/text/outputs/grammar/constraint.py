@@ -9,11 +9,16 @@ from llguidance import LLMatcher, LLParserLimits
 
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import Json, ToolChoice
-from latentgate_models.text.dialects import END_THINK, THINK, Dialect
-from latentgate_models.text.schema import SchemaError, cause_of, read_parameters, read_schema
-from latentgate_models.text.schema_rules import JsonRules
-from latentgate_models.text.unique_keys import UniqueKeys
-from latentgate_models.text.vocabulary import Vocabulary
+from latentgate_models.text.inputs.tokenizer import Vocabulary
+from latentgate_models.text.outputs.grammar.schema import (
+    SchemaError,
+    cause_of,
+    read_parameters,
+    read_schema,
+)
+from latentgate_models.text.outputs.grammar.schema_rules import JsonRules
+from latentgate_models.text.outputs.grammar.unique_keys import UniqueKeys
+from latentgate_models.text.outputs.tool_parser import END_THINK, THINK, ToolCallFormat
 
 # Closing an object completes a few of the parser's items for each of its members.
 LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
@@ -27,7 +32,7 @@ class Constraint:
     vocabulary: Vocabulary
     keys: UniqueKeys
     matcher: LLMatcher | None = None  # `None` while the text is free
-    calls: LLMatcher | None = None  # takes over after a dialect's marker
+    calls: LLMatcher | None = None  # takes over after a format's marker
     field: str = "response_format"
 
     def fork(self) -> "Constraint":
@@ -78,18 +83,18 @@ def constrain(
     schema: Json | None,
     tools: list[Json],
     choice: ToolChoice,
-    dialect: Dialect,
-    thought: str | None,
+    call_format: ToolCallFormat,
+    reasoning_state: str | None,
 ) -> Constraint:
-    """`thought` says whether reasoning, which stays free, is "open" or "possible" at the start."""
+    """`reasoning_state` says whether reasoning, left free, is "open" or "possible" at first."""
     values, options, rules = JsonRules(), [], ""
-    start = {"open": THINK.encode(), "possible": b""}[thought] if thought else None
+    start = {"open": THINK.encode(), "possible": b""}[reasoning_state] if reasoning_state else None
     constraint = Constraint(vocabulary, UniqueKeys(values.untracked_keys, start))
     if tools:
-        rules = _call_rules(vocabulary, tools, choice, dialect, values)
+        rules = _call_rules(vocabulary, tools, choice, call_format, values)
         constraint.calls = _compile(vocabulary, f"start: calls\n{rules}{values}", "tools")
     if tools and (choice.mode == "required" or schema is not None):
-        options.append(f"{_literal(vocabulary, dialect.marker)} calls")
+        options.append(f"{_literal(vocabulary, call_format.marker)} calls")
         constraint.field = "tools"
     if schema is not None and choice.mode != "required":
         constraint.field = "response_format"
@@ -98,7 +103,7 @@ def constrain(
         except SchemaError as error:
             raise _refusal(constraint.field, str(error)) from None
     if options:
-        rules += _start_rules(vocabulary, thought, " | ".join(options))
+        rules += _start_rules(vocabulary, reasoning_state, " | ".join(options))
         constraint.matcher = _compile(vocabulary, f"{rules}{values}", constraint.field)
     return constraint
 
@@ -107,7 +112,7 @@ def _call_rules(
     vocabulary: Vocabulary,
     tools: list[Json],
     choice: ToolChoice,
-    dialect: Dialect,
+    call_format: ToolCallFormat,
     values: JsonRules,
 ) -> str:
     calls = []
@@ -115,25 +120,29 @@ def _call_rules(
         if choice.name in (None, function["name"]):
             parameters = function.get("parameters", NO_PARAMETERS)
             arguments = values.add(read_parameters(parameters))
-            calls.append(f"{_literal(vocabulary, function['name'] + dialect.middle)} {arguments}")
+            calls.append(
+                f"{_literal(vocabulary, function['name'] + call_format.middle)} {arguments}"
+            )
     more = (
-        f"({_literal(vocabulary, dialect.joint)} call)*"
-        if dialect.joint and choice.parallel
+        f"({_literal(vocabulary, call_format.joint)} call)*"
+        if call_format.joint and choice.parallel
         else ""
     )
-    opening, closing = (_literal(vocabulary, text) for text in (dialect.opening, dialect.closing))
-    space = '" "?' if dialect.marker else ""
+    opening, closing = (
+        _literal(vocabulary, text) for text in (call_format.opening, call_format.closing)
+    )
+    space = '" "?' if call_format.marker else ""
     return f"calls: {space} {opening} call {more} {closing}\ncall: {' | '.join(calls)}\n"
 
 
-def _start_rules(vocabulary: Vocabulary, thought: str | None, answer: str) -> str:
+def _start_rules(vocabulary: Vocabulary, reasoning_state: str | None, answer: str) -> str:
     """Reasoning ends at the first `</think>`, be that one control token or spelled in several."""
-    if not thought:
+    if not reasoning_state:
         return f"start: {answer}\n"
     end = _literal(vocabulary, END_THINK)
     ended = f"(spelled | /(?s:.*)/ {end})" if end.startswith("<[") else "spelled"
     reasoning = rf"{ended} /\n{{1,2}}/?"
-    if thought == "possible":
+    if reasoning_state == "possible":
         reasoning = f"({_literal(vocabulary, THINK)} {reasoning})?"
     return f'start: {reasoning} ({answer})\nspelled[lazy]: /(?s:.*)/ "{END_THINK}"\n'
 

@@ -1,6 +1,6 @@
 """How each family of chat templates writes tool calls, and a reader for them.
 
-Once a model opens a call, a grammar holds it to its dialect's exact layout. So the reader can
+Once a model opens a call, a grammar holds it to its format's exact layout. So the reader can
 stream a call's arguments as they come, and never meets a malformed one.
 """
 
@@ -15,7 +15,7 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ToolCallFormat:
     """marker opening NAME middle ARGUMENTS (joint NAME middle ARGUMENTS)* closing"""
 
     marker: str
@@ -38,17 +38,17 @@ class Dialect:
 
 
 _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
-QWEN = Dialect(
+QWEN = ToolCallFormat(
     "<tool_call>",
     f"\n{_NAME}",
     _ARGUMENTS,
     f"}}\n</tool_call>\n<tool_call>\n{_NAME}",
     "}\n</tool_call>",
 )
-GRANITE = Dialect("<|tool_call|>", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
-MISTRAL = Dialect("[TOOL_CALLS]", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
-MISTRAL_BARE = Dialect("[TOOL_CALLS]", "", "[ARGS]", "[TOOL_CALLS]", "")
-LLAMA = Dialect("", _NAME, '", "parameters": ', None, "}")
+GRANITE = ToolCallFormat("<|tool_call|>", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
+MISTRAL = ToolCallFormat("[TOOL_CALLS]", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
+MISTRAL_BARE = ToolCallFormat("[TOOL_CALLS]", "", "[ARGS]", "[TOOL_CALLS]", "")
+LLAMA = ToolCallFormat("", _NAME, '", "parameters": ', None, "}")
 SIGNS = {
     "<|tool_call|>": GRANITE,
     "<tool_call>": QWEN,
@@ -58,16 +58,18 @@ SIGNS = {
 }
 
 
-def dialect_of(template: str) -> Dialect | None:
-    return next((dialect for sign, dialect in SIGNS.items() if sign in template), None)
+def detect_format(template: str) -> ToolCallFormat | None:
+    return next((call_format for sign, call_format in SIGNS.items() if sign in template), None)
 
 
-class CallReader:
-    """Reads the text that follows a dialect's marker."""
+class ToolCallParser:
+    """Reads the text that follows a format's marker."""
 
-    def __init__(self, dialect: Dialect) -> None:
-        leads = "|".join(map(re.escape, [dialect.joint or dialect.opening, dialect.opening]))
-        self._head = re.compile(rf" ?(?:{leads})([\w.:/-]+){re.escape(dialect.middle)}")
+    def __init__(self, call_format: ToolCallFormat) -> None:
+        leads = "|".join(
+            map(re.escape, [call_format.joint or call_format.opening, call_format.opening])
+        )
+        self._head = re.compile(rf" ?(?:{leads})([\w.:/-]+){re.escape(call_format.middle)}")
         self._unread = ""
         self._index = -1
         self._in_arguments = self._in_string = self._escaped = False

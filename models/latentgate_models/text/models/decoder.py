@@ -8,26 +8,26 @@ import torch
 from torch import Tensor
 
 from latentgate_models.ops import Batch, Experts, Ops, Span
-from latentgate_models.text.architecture import Architecture
-from latentgate_models.text.model import PagedCache
-from latentgate_models.text.weights import Layer, Projection, Weights
+from latentgate_models.text.models.decoder_config import DecoderConfig
+from latentgate_models.text.models.decoder_weights import Layer, Projection, Weights
+from latentgate_models.text.models.kv_cache import KvCache
 
-Shares = tuple[tuple[str, int, int], ...]  # (adapter, first row, end row)
+LoraSegments = tuple[tuple[str, int, int], ...]  # (adapter, first row, end row)
 
 
 class Decoder:
     def __init__(
         self,
         ops: Ops,
-        shape: Architecture,
+        config: DecoderConfig,
         weights: Weights,
-        pages: int,
+        blocks: int,
         context: int,
         step_tokens: int,
     ) -> None:
-        self._ops, self._shape, self._weights = ops, shape, weights
-        self._cache = PagedCache(ops, shape.cache, pages)
-        self._turns = shape.turns(context).to(ops.device)
+        self._ops, self._config, self._weights = ops, config, weights
+        self._cache = KvCache(ops, config.cache_specs, blocks)
+        self._rope_table = config.rope_table(context).to(ops.device)
         self._most_rows = 1 << (step_tokens - 1).bit_length()  # with room for padding
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._buffer = lru_cache(1024)(self._rows_of_buffer)  # slicing costs as much as a kernel
@@ -35,66 +35,71 @@ class Decoder:
     def forward(self, spans: Sequence[Span], copies: Sequence[tuple[int, int]]) -> Tensor:
         self._cache.copy(copies)
         ops, real = self._ops, self._ops.batch(spans)
-        batch, width, vocabulary = real.padded or real, self._shape.width, self._shape.vocabulary
+        batch, width, vocabulary = real.padded or real, self._config.width, self._config.vocabulary
         embedded = ops.embed([t for span in spans for t in span.tokens], self._weights.embedding)
-        torch.mul(embedded, self._shape.embedding_scale, out=self._buffer("x", real.rows, width))
+        torch.mul(embedded, self._config.embedding_scale, out=self._buffer("x", real.rows, width))
         x = self._buffer("x", batch.rows, width)  # rows never mix, so padding may hold anything
         logits = self._buffer("logits", batch.outputs.shape[0], vocabulary)
-        shares = _shares(spans, [len(span.tokens) for span in spans])
-        output_shares = _shares(spans, [span.outputs for span in spans])
-        run = partial(self._layers, x, batch, shares, output_shares, logits)
-        ops.replay((id(self), batch.shape, shares, output_shares), run)
+        segments = _lora_segments(spans, [len(span.tokens) for span in spans])
+        output_segments = _lora_segments(spans, [span.outputs for span in spans])
+        run = partial(self._layers, x, batch, segments, output_segments, logits)
+        ops.replay((id(self), batch.shape, segments, output_segments), run)
         return logits if batch is real else logits[: real.outputs.shape[0]]
 
     def _layers(
-        self, x: Tensor, batch: Batch, shares: Shares, output_shares: Shares, logits: Tensor
+        self,
+        x: Tensor,
+        batch: Batch,
+        segments: LoraSegments,
+        output_segments: LoraSegments,
+        logits: Tensor,
     ) -> None:
         ops, weights = self._ops, self._weights
-        for layer, pages in zip(weights.layers, self._cache.layers, strict=True):
+        for layer, kv_cache in zip(weights.layers, self._cache.layers, strict=True):
             attended = self._attend(
-                self._norm(x, layer.attention_norm), layer, pages, batch, shares
+                self._norm(x, layer.attention_norm), layer, kv_cache, batch, segments
             )
             if layer is weights.layers[-1]:  # its keys are stored, so only outputs matter now
                 if not len(logits):
                     return
                 x, attended = self._take(x, "x", batch), self._take(attended, "attended", batch)
-                shares = output_shares
-            self._project(attended, layer.output, shares, onto=x)
+                segments = output_segments
+            self._project(attended, layer.output, segments, onto=x)
             normed = self._norm(x, layer.mlp_norm)
             if isinstance(layer.mlp, Experts):
                 ops.experts(normed, layer.mlp, x)
             else:
-                gate_up = self._project(normed, layer.mlp.gate_up, shares)
+                gate_up = self._project(normed, layer.mlp.gate_up, segments)
                 gated = self._buffer("gated", gate_up.shape[0], gate_up.shape[1] // 2)
                 ops.swiglu(gate_up, gated)
-                self._project(gated, layer.mlp.down, shares, onto=x)
+                self._project(gated, layer.mlp.down, segments, onto=x)
         ops.linear(self._norm(x, weights.norm), weights.head, logits)
 
     def _attend(
-        self, x: Tensor, layer: Layer, pages: Tensor, batch: Batch, shares: Shares
+        self, x: Tensor, layer: Layer, kv_cache: Tensor, batch: Batch, segments: LoraSegments
     ) -> Tensor:
-        ops, shape = self._ops, self._shape
-        qkv = self._project(x, layer.qkv, shares).view(batch.rows, -1, shape.head_dim)
-        q, k, v = qkv.split_with_sizes([shape.heads, shape.kv_heads, shape.kv_heads], 1)
+        ops, config = self._ops, self._config
+        qkv = self._project(x, layer.qkv, segments).view(batch.rows, -1, config.head_dim)
+        q, k, v = qkv.split_with_sizes([config.heads, config.kv_heads, config.kv_heads], 1)
         if layer.qk_norms:
-            ops.norm(q, layer.qk_norms[0], shape.eps, q)
-            ops.norm(k, layer.qk_norms[1], shape.eps, k)
-        ops.rotary(qkv[:, : -shape.kv_heads], self._turns, batch)
-        attended = self._buffer("attended", batch.rows, shape.heads * shape.head_dim)
-        ops.attention(q, k, v, pages, batch, layer.attention, attended.view(q.shape))
+            ops.norm(q, layer.qk_norms[0], config.eps, q)
+            ops.norm(k, layer.qk_norms[1], config.eps, k)
+        ops.rotary(qkv[:, : -config.kv_heads], self._rope_table, batch)
+        attended = self._buffer("attended", batch.rows, config.heads * config.head_dim)
+        ops.attention(q, k, v, kv_cache, batch, layer.attention, attended.view(q.shape))
         return attended
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         normed = self._buffer("normed", *x.shape)
-        self._ops.norm(x, weight, self._shape.eps, normed)
+        self._ops.norm(x, weight, self._config.eps, normed)
         return normed
 
     def _project(
-        self, x: Tensor, by: Projection, shares: Shares, onto: Tensor | None = None
+        self, x: Tensor, by: Projection, segments: LoraSegments, onto: Tensor | None = None
     ) -> Tensor:
         out = self._buffer("projected", x.shape[0], by.columns) if onto is None else onto
         self._ops.linear(x, by.weight, out, add=onto is not None)
-        for adapter, first, end in shares:
+        for adapter, first, end in segments:
             if change := by.adapters.get(adapter):
                 narrow = self._buffer("narrow", end - first, change.rank)
                 self._ops.linear(x[first:end], change.down, narrow)
@@ -114,11 +119,11 @@ class Decoder:
         return self._buffers[name, width][:rows]
 
 
-def _shares(spans: Sequence[Span], rows: list[int]) -> Shares:
-    shares, first = [], 0
+def _lora_segments(spans: Sequence[Span], rows: list[int]) -> LoraSegments:
+    segments, first = [], 0
     for adapter, group in groupby(zip(spans, rows, strict=True), lambda pair: pair[0].adapter):
         end = first + sum(count for _, count in group)
         if adapter and end > first:
-            shares.append((adapter, first, end))
+            segments.append((adapter, first, end))
         first = end
-    return tuple(shares)
+    return tuple(segments)

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from latentgate_models.text.model import CacheShape
+from latentgate_models.text.core.cache_spec import AttentionSpec, CacheSpec
 
 FAMILIES = "llama mistral qwen2 qwen3 granite granitemoe mixtral qwen3_moe".split()
 ROTATIONS = "default", "linear", "llama3", "yarn"  # the others change with a sequence's length
@@ -32,7 +32,7 @@ class NotNativeError(Exception):
 
 
 @dataclass(frozen=True)
-class Architecture:
+class DecoderConfig:
     vocabulary: int
     width: int
     heads: int
@@ -52,10 +52,10 @@ class Architecture:
     rotary_scale: float
 
     @property
-    def cache(self) -> CacheShape:
-        return CacheShape(len(self.windows), self.kv_heads, self.head_dim)
+    def cache_specs(self) -> list[CacheSpec]:
+        return [AttentionSpec(self.kv_heads, self.head_dim, window) for window in self.windows]
 
-    def turns(self, length: int) -> Tensor:
+    def rope_table(self, length: int) -> Tensor:
         """[length, (cos, sin), head_dim / 2]"""
         angles = torch.arange(length)[:, None].float() * self.frequencies
         return torch.stack([angles.cos(), angles.sin()], 1) * self.rotary_scale
@@ -66,7 +66,7 @@ def foreign_keys(config: PreTrainedConfig) -> set[str]:
     return {name for name in SHARED - declared if getattr(config, name, None)}
 
 
-def read_architecture(config: PreTrainedConfig) -> Architecture:
+def read_decoder_config(config: PreTrainedConfig) -> DecoderConfig:
     if config.model_type not in FAMILIES:
         raise NotNativeError(f"the model type {config.model_type}")
     declared = {field.name for field in fields(config)} - {f.name for f in fields(PreTrainedConfig)}
@@ -103,7 +103,7 @@ def read_architecture(config: PreTrainedConfig) -> Architecture:
         "o_proj": get("attention_bias"),
         "gate_proj up_proj down_proj": get("mlp_bias"),
     }
-    return Architecture(
+    return DecoderConfig(
         vocabulary=config.vocab_size,
         width=config.hidden_size,
         heads=config.num_attention_heads,

@@ -8,8 +8,9 @@ from torch import Tensor
 from transformers import AttentionInterface, PreTrainedConfig
 
 from latentgate_models.ops import Attention, Batch, Ops, Span
-from latentgate_models.text.architecture import ROTATIONS, foreign_keys
-from latentgate_models.text.model import CacheShape, PagedCache
+from latentgate_models.text.core.cache_spec import AttentionSpec, CacheSpec
+from latentgate_models.text.models.decoder_config import ROTATIONS, foreign_keys
+from latentgate_models.text.models.kv_cache import KvCache
 
 # Each is tested. Others can go wrong in silence, if they mix tokens outside attention or state
 # anything in the mask alone, and nothing in a model's class tells the two kinds apart.
@@ -17,7 +18,7 @@ FAMILIES = "gpt2 gemma2 gemma3 gemma3_text phi3 olmo2 smollm3 gpt_oss".split()
 IMPLEMENTATION = "latentgate"
 
 
-def can_page(config: PreTrainedConfig) -> bool:
+def can_block(config: PreTrainedConfig) -> bool:
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     ropes = [rope] if "rope_type" in rope else rope.values()  # or one for each kind of layer
@@ -29,20 +30,22 @@ def can_page(config: PreTrainedConfig) -> bool:
     )
 
 
-def cache_shape(config: PreTrainedConfig) -> CacheShape:
+def cache_specs(config: PreTrainedConfig) -> list[CacheSpec]:
     text = config.get_text_config()
-    heads = text.num_attention_heads
-    return CacheShape(
-        text.num_hidden_layers,
-        heads if text.model_type == "gpt2" else text.num_key_value_heads,
-        getattr(text, "head_dim", None) or text.hidden_size // heads,
-    )
+    heads, window = text.num_attention_heads, getattr(text, "sliding_window", None)
+    kv_heads = heads if text.model_type == "gpt2" else text.num_key_value_heads
+    head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+    return [
+        AttentionSpec(kv_heads, head_dim, window if kind == "sliding_attention" else None)
+        for kind in kinds
+    ]
 
 
 class PagedNetwork:
-    def __init__(self, network: Any, ops: Ops, pages: int) -> None:
+    def __init__(self, network: Any, ops: Ops, blocks: int) -> None:
         self._network, self._ops = network, ops
-        self._cache = PagedCache(ops, cache_shape(network.config), pages)
+        self._cache = KvCache(ops, cache_specs(network.config), blocks)
 
     @torch.no_grad()
     def forward(self, spans: Sequence[Span], copies: Sequence[tuple[int, int]]) -> Tensor:
@@ -66,7 +69,7 @@ def _attention(
     value: Tensor,
     mask: None,
     *,
-    paging: tuple[Ops, PagedCache, Batch],
+    paging: tuple[Ops, KvCache, Batch],
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,

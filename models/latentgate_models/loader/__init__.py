@@ -1,0 +1,1 @@
+"""Finds checkpoints and adapters, and reads their files."""

@@ -1,0 +1,1 @@
+"""The networks that a runner drives: our native decoder, and those of transformers."""

@@ -1,0 +1,1 @@
+"""From sampled tokens to events: detokenizing, stop strings, grammars, tools and reasoning."""

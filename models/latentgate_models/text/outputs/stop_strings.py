@@ -1,0 +1,63 @@
+"""Finds stop strings in streamed text, those that spell special tokens included."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+PRIVATE_USE = 0x100000  # the first character of Unicode's last private-use plane
+
+
+class StopMatcher:
+    """Passes text on, holding back an ending that may yet grow into one of the `stops`."""
+
+    def __init__(self, stops: Sequence[str], only_first: bool = False) -> None:
+        """With `only_first`, a stop string counts only before any other text."""
+        self._stops, self._only_first = stops, only_first
+        self._held = ""
+
+    def feed(self, text: str, last: bool = False) -> tuple[str, str | None]:
+        """The text that is safe to release and, if a stop string is found, all from it on."""
+        text, self._held = self._held + text, ""
+        if not self._stops:
+            return text, None
+        if self._only_first:
+            bare = text.lstrip()
+            if bare.startswith(tuple(self._stops)):
+                return "", bare
+            if last or not self._could_begin(bare):
+                self._stops = ()
+                return text, None
+            safe = 0
+        elif found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            return text[: min(found)], text[min(found) :]
+        elif last:
+            return text, None
+        else:
+            safe = next(i for i in range(len(text) + 1) if self._could_begin(text[i:]))
+        self._held = text[safe:]
+        return text[:safe], None
+
+    def _could_begin(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)
+
+
+class StopStrings:
+    """A hidden token adds no text for a stop string to match. So each one that a stop string spells
+    is matched as one private-use character, which is removed before the text is sent."""
+
+    def __init__(
+        self, stops: Sequence[str], added: Mapping[str, int], hidden: Collection[int]
+    ) -> None:
+        """`added` maps the text of each added token to its id."""
+        together = "\0".join(stops)
+        spelled = [text for text, token in added.items() if token in hidden and text in together]
+        spelled.sort(key=len, reverse=True)
+        characters = {text: chr(PRIVATE_USE + i) for i, text in enumerate(spelled)}
+        pattern = re.compile("|".join(map(re.escape, spelled)) or "(?!)")
+        rewritten = [pattern.sub(lambda found: characters[found[0]], stop) for stop in stops]
+        # The model may also spell a stop string out of ordinary tokens.
+        self.strings = list(dict.fromkeys([*stops, *rewritten]))
+        self.placeholders = {added[text]: each.encode() for text, each in characters.items()}
+        self._removal = dict.fromkeys(map(ord, characters.values()))
+
+    def without_placeholders(self, text: str) -> str:
+        return text.translate(self._removal)

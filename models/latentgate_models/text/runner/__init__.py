@@ -1,0 +1,1 @@
+"""Model runners: they execute a scheduled step on a device, and sample from its logits."""

@@ -1,0 +1,18 @@
+"""Captures a model's CUDA graphs at start-up, so that no request waits for one.
+
+`ops/cuda/graphs.py` records and replays them.
+"""
+
+import numpy as np
+
+from latentgate_models.ops import AsyncOps, SamplingRow, Span
+from latentgate_models.text.models.base import Model
+
+
+def capture_graphs(model: Model, ops: AsyncOps, step_tokens: int, context: int) -> None:
+    for spans in ops.capture_batches(step_tokens, context):
+        model.forward(spans, [])
+    logits = model.forward([Span([0], 0, [0], 1)], [])
+    anything = np.full(-(-logits.shape[1] // 32), -1, np.int32)
+    for allowed in None, anything:  # masked and penalized logits have a kernel of their own
+        ops.sample(logits, [SamplingRow(0, 0.5, 1.0, allowed=allowed)])
