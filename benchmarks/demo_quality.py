@@ -17,7 +17,8 @@ import typer
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from latentgate_models.image.engine import ImageEngine, load_image_engine
+from latentgate_models.image.engine import ImageEngine
+from latentgate_models.image.load import load_image_engine
 from latentgate_models.loader.hub import DEMO
 from latentgate_models.training.data import COLOURS, GARMENTS, HELD_OUT, Fashion
 from latentgate_models.training.loop import fit

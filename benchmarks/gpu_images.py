@@ -14,8 +14,8 @@ import transformers as t
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.gpu import Bench
-from latentgate_models.image.engine import load_image_engine
-from latentgate_models.image.sizes import Size
+from latentgate_models.contract.image import Size
+from latentgate_models.image.load import load_image_engine
 from tests.gpu.oracle import paint
 from tests.image import checkpoints
 from tests.image.drawing import job, pictures, pixels, run
@@ -63,15 +63,15 @@ def sd35_medium() -> Any:
         qk_norm="rms_norm",
     ).bfloat16()
     kind, scheduler = t.CLIPTextModelWithProjection, d.FlowMatchEulerDiscreteScheduler(shift=3.0)
-    readers = *clip(kind, 768, 12), *clip(kind, 1280, 32), *t5()
-    return d.StableDiffusion3Pipeline(transformer, scheduler, vae(1.5305, 0.0609), *readers)
+    text_encoders = *clip(kind, 768, 12), *clip(kind, 1280, 32), *t5()
+    return d.StableDiffusion3Pipeline(transformer, scheduler, vae(1.5305, 0.0609), *text_encoders)
 
 
 def flux_schnell() -> Any:
     transformer = d.FluxTransformer2DModel().bfloat16()  # first, since it is 48 GB until rounded
-    readers = *clip(t.CLIPTextModel, 768, 12), *t5()
+    text_encoders = *clip(t.CLIPTextModel, 768, 12), *t5()
     scheduler = d.FlowMatchEulerDiscreteScheduler(shift=1.0)
-    return d.FluxPipeline(scheduler, vae(0.3611, 0.1159), *readers, transformer)
+    return d.FluxPipeline(scheduler, vae(0.3611, 0.1159), *text_encoders, transformer)
 
 
 def saved_pipeline(bench: Bench, name: str) -> Any:

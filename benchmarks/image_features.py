@@ -10,7 +10,7 @@ from PIL import Image
 
 from benchmarks.demo_speed import save_variant
 from benchmarks.running import ask, in_turn, peak_mb, run_parts, serve, worker_of
-from latentgate_models.image.samplers import SAMPLERS
+from latentgate_models.image.sampling.samplers import SAMPLERS
 from tests.image.drawing import encoded, hole, scene
 from tests.processes import Cluster, Server
 

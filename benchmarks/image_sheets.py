@@ -9,8 +9,8 @@ import typer
 from PIL import Image, ImageDraw
 
 from latentgate_models.contract import Job
-from latentgate_models.image.engine import load_image_engine
-from latentgate_models.image.samplers import SAMPLERS
+from latentgate_models.image.load import load_image_engine
+from latentgate_models.image.sampling.samplers import SAMPLERS
 from latentgate_models.loader.hub import locate
 from latentgate_models.training.data import COLOURS, GARMENTS, HELD_OUT
 from tests.image.drawing import job, pictures, run

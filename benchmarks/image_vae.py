@@ -10,9 +10,9 @@ from diffusers import AutoencoderKL
 from torch import Tensor
 
 from benchmarks.running import peak_mb, timed
-from latentgate_models.image import codec as codecs
-from latentgate_models.image import files
-from latentgate_models.image.codec import Vae
+from latentgate_models.image.io import files
+from latentgate_models.image.vae import encode_decode
+from latentgate_models.image.vae.encode_decode import Vae
 from latentgate_models.loader.hub import locate
 from tests.image.drawing import scene
 
@@ -23,18 +23,18 @@ def picture(side: int) -> Tensor:
 
 def load(side: int) -> tuple[Vae, Tensor]:
     """A small picture's latents are repeated, so that encoding does not set the peak of memory."""
-    codec = Vae(AutoencoderKL.from_pretrained(locate("stabilityai/sd-vae-ft-mse")))
-    return codec, codec.encode(picture(128)).tile(side // 128, side // 128)
+    autoencoder = Vae(AutoencoderKL.from_pretrained(locate("stabilityai/sd-vae-ft-mse")))
+    return autoencoder, autoencoder.encode(picture(128)).tile(side // 128, side // 128)
 
 
 @torch.inference_mode()
 def measure(direction: str, side: int, tiled: bool) -> tuple[np.ndarray, float, float]:
     """The result, seconds, and the gigabytes that it added to this process's peak."""
-    codec, latents = load(side)
-    codecs.WHOLE_PIXELS = 0 if tiled else side**2
+    autoencoder, latents = load(side)
+    encode_decode.WHOLE_PIXELS = 0 if tiled else side**2
     given = latents if direction == "decode" else picture(side)
     before = peak_mb(os.getpid())
-    result, seconds = timed(getattr(codec, direction), given)
+    result, seconds = timed(getattr(autoencoder, direction), given)
     result = result.clamp(-1, 1) if direction == "decode" else result
     return result.numpy(), seconds, (peak_mb(os.getpid()) - before) / 1024
 
@@ -52,9 +52,10 @@ def main(side: int = 1024, direction: str = "decode") -> None:
     print(f"tiled against whole: {10 * np.log10(4 / error):.1f} dB")
 
     with torch.inference_mode():
-        codec, latents = load(side)
+        autoencoder, latents = load(side)
         first, *later = (
-            timed(lambda: files.write(codec.preview(latents)[0], "png", 100))[1] for _ in range(4)
+            timed(lambda: files.write(autoencoder.preview(latents)[0], "png", 100))[1]
+            for _ in range(4)
         )
     print(f"three previews: {sum(later) * 1000:.1f} ms, {sum(later) / whole[1]:.3%} of one decode")
     print(f"a worker's first preview, which fits the colours: {first * 1000:.0f} ms")

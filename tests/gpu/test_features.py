@@ -9,8 +9,8 @@ import torch
 from latentgate_models.contract import Done
 from latentgate_models.contract.image import Preview
 from latentgate_models.contract.text import Sampling
-from latentgate_models.image.engine import load_image_engine
-from latentgate_models.image.samplers import SAMPLERS
+from latentgate_models.image.load import load_image_engine
+from latentgate_models.image.sampling.samplers import SAMPLERS
 from latentgate_models.loader.hub import DEMO
 from latentgate_models.ops.reference import ReferenceOps
 from latentgate_models.text.load import load_text_engine
@@ -62,7 +62,7 @@ def test_the_demo_models_features(monkeypatch):
     [log] = drawing.run(engines[0], drawing.job(prompt, partial_images=2))
     assert sum(isinstance(event, Preview) for event in log) == 2
     assert_draws_alike(painters(DEMO, step_cache=0.1), prompt)
-    monkeypatch.setattr("latentgate_models.image.codec.WHOLE_PIXELS", 0)
+    monkeypatch.setattr("latentgate_models.image.vae.encode_decode.WHOLE_PIXELS", 0)
     assert_draws_alike(engines, prompt, image=image, strength=0.8)
 
 

@@ -7,10 +7,11 @@ import torch
 
 from latentgate_models.contract import Done
 from latentgate_models.image import gpu
-from latentgate_models.image.darkroom import Darkroom
-from latentgate_models.image.engine import ImageEngine, load_image_engine
+from latentgate_models.image.components import Components
+from latentgate_models.image.engine import ImageEngine
 from latentgate_models.image.families import find_family
-from latentgate_models.image.parts import Parts
+from latentgate_models.image.io.async_output import AsyncDecoder
+from latentgate_models.image.load import load_image_engine
 from tests.gpu.oracle import paint
 from tests.image import checkpoints
 from tests.image.drawing import distance, job, pictures, pixels, run
@@ -22,21 +23,21 @@ PROMPT = "A cab, black"
 def engine_on(device, folder):
     if device == "gpu":
         return load_image_engine(folder, device="cuda")
-    parts = Parts(folder, "cpu", adapted=True)  # diffusers' network, as on a GPU
-    family = find_family(parts)(parts)
+    components = Components(folder, "cpu", adapted=True)  # diffusers' network, as on a GPU
+    family = find_family(components)(components)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gpu, "GRAPH_PASSES", 10)
-        patch.setattr(gpu, "SIGHTINGS", 1)
+        patch.setattr(gpu, "WARMUP_RUNS", 1)
         gpu.accelerate(family)
-    return ImageEngine(family, darkroom=Darkroom())
+    return ImageEngine(family, async_decoder=AsyncDecoder())
 
 
 def check_latents(folder, device, name, size):
     """Five images make ten passes of SD3, and nine of FLUX leave a bucket's last pass idle."""
     pipeline, count = checkpoints.save(name, folder), 5 if name == "sd3.5" else 9
     engine, decoded = engine_on(device, folder), []
-    decode, family = engine.family.codec.decode, engine.family
-    family.codec.decode = lambda latents: decoded.extend(latents.cpu()) or decode(latents)
+    decode, family = engine.family.autoencoder.decode, engine.family
+    family.autoencoder.decode = lambda latents: decoded.extend(latents.cpu()) or decode(latents)
     jobs = [
         job(PROMPT, id=str(i), seed=i, size=(size, size), num_inference_steps=2 + (i == count - 1))
         for i in range(count)
@@ -75,16 +76,20 @@ def test_latents_on_compiled_blocks_at_a_size_with_no_graph(tmp_path, monkeypatc
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
     checkpoints.save("sd3", folder := tmp_path_factory.mktemp("sd3"))
-    parts = Parts(folder, "cpu", adapted=True)
-    return find_family(parts)(parts)
+    components = Components(folder, "cpu", adapted=True)
+    return find_family(components)(components)
 
 
 def test_denoising_goes_on_while_an_image_is_decoded(family, monkeypatch):
     short = job(id="short", num_inference_steps=1)
     long = job(id="long", num_inference_steps=4, progress=True, seed=1)
     expected = run(ImageEngine(family), short, long)
-    engine, go, decode = ImageEngine(family, darkroom=Darkroom()), Event(), family.codec.decode
-    monkeypatch.setattr(family.codec, "decode", lambda x: go.wait(60) and decode(x))
+    engine, go, decode = (
+        ImageEngine(family, async_decoder=AsyncDecoder()),
+        Event(),
+        family.autoencoder.decode,
+    )
+    monkeypatch.setattr(family.autoencoder, "decode", lambda x: go.wait(60) and decode(x))
     for each in short, long:
         engine.add(engine.prepare(each, []))
     assert [event for _ in range(3) for _, event in engine.step()] == expected[1][:3]
@@ -97,7 +102,7 @@ def test_denoising_goes_on_while_an_image_is_decoded(family, monkeypatch):
 
 
 def test_small_images_leave_room_for_more_jobs(family):
-    engine = ImageEngine(family, pixels=2 * 32 * 32, darkroom=Darkroom())
+    engine = ImageEngine(family, pixels=2 * 32 * 32, async_decoder=AsyncDecoder())
     rooms = []
     for i in range(6):
         rooms.append(engine.room())

@@ -5,8 +5,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from latentgate_models.image.engine import load_image_engine
-from latentgate_models.image.native import linears
+from latentgate_models.image import cpu
+from latentgate_models.image.load import load_image_engine
 from tests.image import checkpoints
 
 
@@ -24,7 +24,7 @@ def family(tmp_path_factory):
     def saved(name):
         folder = tmp_path_factory.mktemp(name)
         pipeline = checkpoints.save(name, folder)
-        with patch.object(linears, "LARGE", 1):  # as the layers of a real checkpoint would be
+        with patch.object(cpu, "LARGE", 1):  # as the layers of a real checkpoint would be
             return Saved(folder, pipeline, load_image_engine(folder))
 
     return saved

@@ -9,9 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from latentgate_models.contract import LoadError, RequestError
-from latentgate_models.image import engine as engines
-from latentgate_models.image import samplers
-from latentgate_models.image.engine import load_image_engine
+from latentgate_models.image.load import check_image_configs, load_image_engine
+from latentgate_models.image.sampling import samplers
 from tests.image import checkpoints
 from tests.image.drawing import distance, draw, encoded, hole, job, scene
 from tests.image.test_families import PROMPT, altered, oracle, seeded
@@ -136,7 +135,7 @@ def test_a_config_is_refused_before_the_weights_are_there(
     altered(family(name).folder, tmp_path, file, **changes)
     for weights in tmp_path.glob("*/*.safetensors"):
         weights.unlink()
-    for load in load_image_engine, lambda folder: engines.check_image_configs(folder):
+    for load in load_image_engine, check_image_configs:
         with pytest.raises(LoadError, match=named) as refusal:
             load(tmp_path)
         assert "\n" not in str(refusal.value)

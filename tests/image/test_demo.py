@@ -6,7 +6,7 @@ import torch
 from diffusers import StableDiffusion3Pipeline
 from transformers import CLIPVisionModelWithProjection
 
-from latentgate_models.image.engine import load_image_engine
+from latentgate_models.image.load import load_image_engine
 from latentgate_models.loader.hub import DEMO
 from latentgate_models.training.data import COLOURS, HELD_OUT
 from tests.image.drawing import distance, draw, job, pictures, pixels, run
@@ -65,7 +65,7 @@ def test_classifier_guidance_steers_each_row_by_itself(engine):
     )
 
     tower = CLIPVisionModelWithProjection.from_pretrained(DEMO / "image_tower").float()
-    text = engine.family.readers[0].read("a bag").text_embeds
+    text = engine.family.text_encoders[0].encode("a bag").text_embeds
 
     def likeness(images):
         batch = torch.tensor(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1

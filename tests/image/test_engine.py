@@ -11,7 +11,7 @@ from PIL import Image
 from latentgate_models.contract import Done, Job, RequestError, Started
 from latentgate_models.contract.image import Picture, Preview, Progress
 from latentgate_models.contract.text import TextRequest
-from latentgate_models.image.samplers import SAMPLERS
+from latentgate_models.image.sampling.samplers import SAMPLERS
 from tests.image.drawing import distance, draw, encoded, hole, job, pictures, pixels, run, scene
 
 
@@ -113,7 +113,7 @@ def test_a_replay_from_any_point_completes_the_log_and_repeats_nothing(engine):
 def test_a_non_finite_row_fails_its_job_alone(engine, monkeypatch, stage):
     fields = {"num_inference_steps": 2, "guidance_scale": 1}
     expected = draw(engine, **fields)
-    owner = engine.family if stage == "predict" else engine.family.codec
+    owner = engine.family if stage == "predict" else engine.family.autoencoder
     real = getattr(owner, stage)
 
     def spoiled(x, *rest):

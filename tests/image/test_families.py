@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from latentgate_models.contract import LoadError, RequestError
-from latentgate_models.image.engine import load_image_engine
+from latentgate_models.image.load import load_image_engine
 from tests.image import checkpoints
 from tests.image.drawing import distance, draw, encoded, hole, job, scene
 

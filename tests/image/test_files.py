@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from latentgate_models.image import files
+from latentgate_models.image.io import files
 
 
 @pytest.mark.parametrize(("height", "width"), [(1, 1), (7, 300), (300, 7)])

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from latentgate_models.contract import LoadError
-from latentgate_models.image.engine import load_image_engine
+from latentgate_models.image.load import load_image_engine
 from tests.image.checkpoints import save_lora
 from tests.image.drawing import distance, draw, job, pixels, run
 

@@ -7,9 +7,10 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from latentgate_models.image import samplers, tiling
-from latentgate_models.image.codec import Vae
-from latentgate_models.image.engine import load_image_engine
+from latentgate_models.image.load import load_image_engine
+from latentgate_models.image.sampling import samplers
+from latentgate_models.image.vae import tiling
+from latentgate_models.image.vae.encode_decode import Vae
 from latentgate_models.loader.hub import locate
 from tests.image.drawing import distance, draw, scene
 
@@ -42,16 +43,16 @@ def test_cifar_matches_diffusers_schedulers(cifar, monkeypatch, sampler, kind):
 
 @pytest.fixture(scope="module")
 def decoded():
-    """A picture whose regions differ, as is hardest for tiles: its codec, latents and pixels."""
-    codec = Vae(d.AutoencoderKL.from_pretrained(locate("stabilityai/sd-vae-ft-mse")))
+    """A picture whose regions differ, as is hardest for tiles: its VAE, latents and pixels."""
+    autoencoder = Vae(d.AutoencoderKL.from_pretrained(locate("stabilityai/sd-vae-ft-mse")))
     picture = Image.fromarray(scene(328, 256))
     picture.paste(Image.effect_mandelbrot((150, 150), (-2, -1.5, 1, 1.5), 30), (160, 10))
     picture.paste(Image.fromarray(scene(16, 16).repeat(2, 0)).resize((90, 120)), (20, 120))
     with torch.inference_mode():
-        latents = codec.encode(
+        latents = autoencoder.encode(
             torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None] / 127.5 - 1
         )
-        return codec, latents, codec.decode(latents).clamp(-1, 1)
+        return autoencoder, latents, autoencoder.decode(latents).clamp(-1, 1)
 
 
 def decibels(ours, whole):
@@ -61,14 +62,14 @@ def decibels(ours, whole):
 @torch.inference_mode()
 def test_tiled_decoding_is_within_35_db_of_whole(decoded, monkeypatch):
     monkeypatch.setattr(tiling, "TILE", 2**20)
-    codec, latents, whole = decoded
-    tiled = tiling.decode_in_tiles(codec.vae, latents / codec.vae.config.scaling_factor)
+    autoencoder, latents, whole = decoded
+    tiled = tiling.decode_in_tiles(autoencoder.vae, latents / autoencoder.vae.config.scaling_factor)
     print(f"tiled decoding: {decibels(tiled, whole):.1f} dB")
     assert 35 < decibels(tiled, whole) < float("inf")
 
 
 @torch.inference_mode()
 def test_a_preview_looks_like_the_picture_scaled_down(decoded):
-    codec, latents, whole = decoded
-    print(f"preview: {decibels(codec.preview(latents), F.avg_pool2d(whole, 8)):.1f} dB")
-    assert decibels(codec.preview(latents), F.avg_pool2d(whole, 8)) > 18
+    autoencoder, latents, whole = decoded
+    print(f"preview: {decibels(autoencoder.preview(latents), F.avg_pool2d(whole, 8)):.1f} dB")
+    assert decibels(autoencoder.preview(latents), F.avg_pool2d(whole, 8)) > 18

@@ -6,9 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from latentgate_models.image.denoiser import Estimate, Level
-from latentgate_models.image.samplers import SAMPLERS, Walk
-from latentgate_models.image.schedules import Flow, Path, VarianceExploding, read_diffusion
+from latentgate_models.image.sampling.prediction import NoiseLevel, Prediction
+from latentgate_models.image.sampling.samplers import SAMPLERS, SamplerState
+from latentgate_models.image.sampling.schedules import (
+    Flow,
+    Timesteps,
+    VarianceExploding,
+    read_diffusion,
+)
 
 WEIGHTS, MEANS, STDS = torch.tensor([[0.3, 0.7], [-1.0, 0.8], [0.2, 0.3]]).double()
 SCHEDULES = {
@@ -30,35 +35,41 @@ def components(level):
     )
 
 
-def exact_output(kind, x, level):
+def exact_output(prediction_type, x, level):
     """What a perfect network of this kind says about a Gaussian mixture."""
     α, σ, parts = level.alpha, level.sigma, components(level)
     shares = (WEIGHTS.log() + parts.log_prob(x[:, None])).softmax(1)
     pull = (x[:, None] - parts.mean) / parts.variance
-    clean, noise = (shares * (MEANS + α * STDS**2 * pull)).sum(1), σ * (shares * pull).sum(1)
-    outputs = {"noise": noise, "score": -noise / σ, "clean": clean}
-    return (outputs | {"v": α * noise - σ * clean, "velocity": noise - clean})[kind]
+    denoised, noise = (shares * (MEANS + α * STDS**2 * pull)).sum(1), σ * (shares * pull).sum(1)
+    outputs = {"noise": noise, "score": -noise / σ, "denoised": denoised}
+    return (outputs | {"v": α * noise - σ * denoised, "velocity": noise - denoised})[
+        prediction_type
+    ]
 
 
-def sample(sampler, path, x, kind):
-    walk = Walk(x, path, seed=1)
-    while walk.step < walk.steps:
-        output = exact_output(kind, walk.x, walk.level)
-        walk = SAMPLERS[sampler](walk, Estimate.of(kind, output, walk.x, walk.level))
-    return walk.x
+def sample(sampler, timesteps, x, prediction_type):
+    state = SamplerState(x, timesteps, seed=1)
+    while state.step < state.steps:
+        output = exact_output(prediction_type, state.x, state.level)
+        state = SAMPLERS[sampler](
+            state, Prediction.of(prediction_type, output, state.x, state.level)
+        )
+    return state.x
 
 
-def start(path, count):
+def start(timesteps, count):
     """Evenly spread quantiles, so that ODE solvers show no sampling error."""
-    return path.spread * torch.special.ndtri((torch.arange(count).double() + 0.5) / count)
+    return timesteps.init_noise_sigma * torch.special.ndtri(
+        (torch.arange(count).double() + 0.5) / count
+    )
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_recovers_a_gaussian_mixture(sampler, name):
     schedule = SCHEDULES[name]
-    path = schedule.path(200, sampler)
-    x = sample(sampler, path, start(path, 3000), schedule.prediction)
+    timesteps = schedule.timesteps(200, sampler)
+    x = sample(sampler, timesteps, start(timesteps, 3000), schedule.prediction_type)
     mean = (WEIGHTS * MEANS).sum().item()
     variance = (WEIGHTS * (STDS**2 + MEANS**2)).sum().item() - mean**2
     assert x.mean().item() == pytest.approx(mean, abs=0.05)
@@ -80,9 +91,9 @@ def test_order_of_convergence(sampler, order, name):
         return (WEIGHTS * components(level).cdf(x[:, None])).sum(1)
 
     def error(steps):
-        levels = tuple(Level(*CURVES[name](t), t) for t in np.linspace(0.9, 0.1, steps + 1))
-        x = start(Path(levels, levels[0].sigma), 50)
-        end = sample(sampler, Path(levels), x, "noise")
+        levels = tuple(NoiseLevel(*CURVES[name](t), t) for t in np.linspace(0.9, 0.1, steps + 1))
+        x = start(Timesteps(levels, levels[0].sigma), 50)
+        end = sample(sampler, Timesteps(levels), x, "noise")
         return (quantile(end, levels[-1]) - quantile(x, levels[0])).abs().mean().item()
 
     assert math.log2(error(80) / error(160)) == pytest.approx(order, abs=0.2)
@@ -91,11 +102,13 @@ def test_order_of_convergence(sampler, order, name):
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_every_kind_of_prediction_gives_the_same_sample(sampler, name):
-    levels = SCHEDULES[name].path(8, sampler).levels[1:]  # pure noise says nothing of the image
-    x = start(Path(levels), 20)
+    levels = (
+        SCHEDULES[name].timesteps(8, sampler).levels[1:]
+    )  # pure noise says nothing of the image
+    x = start(Timesteps(levels), 20)
     first, *rest = (
-        sample(sampler, Path(levels), x, kind)
-        for kind in ("noise", "score", "v", "velocity", "clean")
+        sample(sampler, Timesteps(levels), x, prediction_type)
+        for prediction_type in ("noise", "score", "v", "velocity", "denoised")
     )
     for other in rest:
         torch.testing.assert_close(other, first)
@@ -105,7 +118,7 @@ def test_every_kind_of_prediction_gives_the_same_sample(sampler, name):
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @pytest.mark.parametrize("steps", [1, 2, 3, 1000])
 def test_the_fewest_and_the_most_steps_end_among_the_data(sampler, name, steps):
-    path = SCHEDULES[name].path(steps, sampler)
-    x = sample(sampler, path, start(path, 3), SCHEDULES[name].prediction)
-    assert len(path.levels) == steps + 1
+    timesteps = SCHEDULES[name].timesteps(steps, sampler)
+    x = sample(sampler, timesteps, start(timesteps, 3), SCHEDULES[name].prediction_type)
+    assert len(timesteps.levels) == steps + 1
     assert x.abs().max() < 3

@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latentgate_models.image.sizes import MAX_PIXELS, Sizes
+from latentgate_models.contract.image_limits import MAX_PIXELS
+from latentgate_models.image.io.sizes import Sizes
 
 sides = st.integers(0, 5000) | st.integers(0, 999_999)
 

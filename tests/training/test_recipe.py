@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from latentgate_models.image.engine import load_image_engine
+from latentgate_models.image.load import load_image_engine
 from latentgate_models.training import dit, loop
 from latentgate_models.training.captions import LENGTH, UNSAID, build_tokenizer, describe
 from latentgate_models.training.data import COLOURS, GARMENTS, HELD_OUT, Fashion

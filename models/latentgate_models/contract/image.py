@@ -5,6 +5,11 @@ from typing import Literal
 from latentgate_models.contract.value import Value
 
 Format = Literal["png", "jpeg", "webp"]
+Size = tuple[int, int]  # width, height
+
+
+def format_size(size: Size) -> str:
+    return f"{size[0]}x{size[1]}"
 
 
 class ImageRequest(Value, tag="image"):
@@ -13,7 +18,7 @@ class ImageRequest(Value, tag="image"):
     prompt: str
     negative_prompt: str | None = None
     n: int = 1
-    size: tuple[int, int] | None = None  # width, height
+    size: Size | None = None
     num_inference_steps: int | None = None
     guidance_scale: float | None = None
     clip_guidance_scale: float = 0.0
@@ -40,14 +45,14 @@ class Progress(Value, tag="progress"):
 class Preview(Value, tag="preview"):
     index: int
     number: int  # from 0, for each image
-    size: tuple[int, int]
+    size: Size
     data: bytes
 
 
 class Picture(Value, tag="picture"):
     index: int
     seed: int
-    size: tuple[int, int]
+    size: Size
     data: bytes
     truncated: str | None = None  # the end of the prompt, where the model did not read it
     truncated_negative: str | None = None  # likewise of the negative prompt

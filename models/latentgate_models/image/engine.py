@@ -1,29 +1,25 @@
-"""The image engine. Images of one size share each look at the network, whatever else differs."""
+"""The image engine. Images of one size share each model evaluation, whatever else differs."""
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import chain
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from latentgate_models.contract import Event, Failed, Job, LoadError, ModelInfo, first_line
+from latentgate_models.contract import Event, Failed, Job, ModelInfo
 from latentgate_models.contract.image import Picture, Preview, Progress
-from latentgate_models.image import batch, files, lora
+from latentgate_models.image import batch
 from latentgate_models.image.batch import Row
-from latentgate_models.image.darkroom import Darkroom, Events
-from latentgate_models.image.families import Family, find_family
-from latentgate_models.image.guidance import TOWER, ClipGuide
-from latentgate_models.image.native.linears import pack_linears
-from latentgate_models.image.orders import Clerk, Order, identity
-from latentgate_models.image.parts import Parts
-from latentgate_models.image.samplers import SAMPLERS
+from latentgate_models.image.families import Family
+from latentgate_models.image.io import files
+from latentgate_models.image.io.async_output import AsyncDecoder, Events
+from latentgate_models.image.io.processor import InputProcessor, PreparedRequest, event_key
+from latentgate_models.image.sampling.clip_guidance import ClipGuidance
+from latentgate_models.image.sampling.samplers import SAMPLERS
 
-# What is drawn at once. Past about a megapixel a larger batch costs memory and gains no speed.
+# The batch's limits. Past about a megapixel a larger batch costs memory and gains no speed.
 MAX_ROWS = 32
 MAX_ROW_PIXELS = 2 * 1024 * 1024
 MAX_DECODE_PIXELS = 256 * 256  # of a batch for the VAE, whose activations are at full resolution
@@ -39,43 +35,45 @@ class ImageEngine:
     def __init__(
         self,
         family: Family,
-        guide: ClipGuide | None = None,
+        clip_guidance: ClipGuidance | None = None,
         adapters: Sequence[str] = (),
         step_cache: float = 0,
         pixels: int = MAX_ROW_PIXELS,
-        darkroom: Darkroom | None = None,
+        async_decoder: AsyncDecoder | None = None,
     ) -> None:
-        """`pixels` are drawn at once. With no `darkroom`, a step finishes its own images."""
-        self._pixels, self._darkroom = pixels, darkroom
-        self.family, self._guide, self._step_cache = family, guide, step_cache
-        self._clerk = Clerk(family, guide, adapters)
+        """`pixels` are denoised at once. With no `async_decoder`, a step decodes its own images."""
+        self._pixels, self._async_decoder = pixels, async_decoder
+        self.family, self._clip_guidance, self._step_cache = family, clip_guidance, step_cache
+        self._processor = InputProcessor(family, clip_guidance, adapters)
         at_once = pixels // math.prod(family.sizes.native)
         self.info = ModelInfo("image", min(max(at_once, 1), MAX_ROWS), adapters=tuple(adapters))
-        self._orders: dict[str, Order] = {}
-        self._waiting: deque[tuple[Order, int]] = deque()
+        self._requests: dict[str, PreparedRequest] = {}
+        self._waiting: deque[tuple[PreparedRequest, int]] = deque()
         self._rows: list[Row] = []
 
     @torch.inference_mode()
-    def prepare(self, job: Job, log: Sequence[Event]) -> Order:
-        return self._clerk.take(job, log)
+    def prepare(self, job: Job, log: Sequence[Event]) -> PreparedRequest:
+        return self._processor.process(job, log)
 
-    def add(self, prepared: Order) -> None:
-        self._orders[prepared.job.id] = prepared
+    def add(self, prepared: PreparedRequest) -> None:
+        self._requests[prepared.job.id] = prepared
         indexes = range(prepared.request.n)
         self._waiting += [(prepared, i) for i in indexes if (Picture, i) not in prepared.logged]
 
     def cancel(self, job_id: str) -> None:
-        if order := self._orders.pop(job_id, None):
-            self._waiting = deque(entry for entry in self._waiting if entry[0] is not order)
-            self._rows = [row for row in self._rows if row.order is not order]
+        if prepared := self._requests.pop(job_id, None):
+            self._waiting = deque(entry for entry in self._waiting if entry[0] is not prepared)
+            self._rows = [row for row in self._rows if row.prepared is not prepared]
 
     def room(self) -> int:
-        room = self.info.capacity - len(self._orders)
-        if self._darkroom:  # on a GPU, jobs below the native size leave room for more
-            orders = [row.order for row in self._rows] + [order for order, _ in self._waiting]
-            spare = self._pixels - sum(math.prod(order.settings.size) for order in orders)
-            fitting = spare // math.prod(self.family.sizes.native) if orders else 1
-            room = max(room, min(fitting, MAX_ROWS - len(self._orders)))
+        room = self.info.capacity - len(self._requests)
+        if self._async_decoder:  # on a GPU, jobs below the native size leave room for more
+            requests = [row.prepared for row in self._rows] + [
+                prepared for prepared, _ in self._waiting
+            ]
+            spare = self._pixels - sum(math.prod(prepared.settings.size) for prepared in requests)
+            fitting = spare // math.prod(self.family.sizes.native) if requests else 1
+            room = max(room, min(fitting, MAX_ROWS - len(self._requests)))
         return max(room, 0)
 
     @torch.inference_mode()
@@ -83,19 +81,22 @@ class ImageEngine:
         self._admit()
         groups = defaultdict(list)
         for row in self._rows:
-            groups[row.order.settings.size, row.order.adapter].append(row)
+            groups[row.prepared.settings.size, row.prepared.adapter].append(row)
         events = []
-        developed = self._darkroom.collect(wait=not groups) if self._darkroom else ()
-        for order, event in chain(*map(self._advance, groups.values()), developed):
-            if self._orders.get(order.job.id) is order and identity(event) not in order.logged:
-                events.append((order.job.id, event))
+        decoded = self._async_decoder.collect(wait=not groups) if self._async_decoder else ()
+        for prepared, event in chain(*map(self._advance, groups.values()), decoded):
+            if (
+                self._requests.get(prepared.job.id) is prepared
+                and event_key(event) not in prepared.logged
+            ):
+                events.append((prepared.job.id, event))
                 if isinstance(event, Failed):
-                    self.cancel(order.job.id)
-        self._rows = [row for row in self._rows if row.walk.step < row.walk.steps]
-        return events + self._close()
+                    self.cancel(prepared.job.id)
+        self._rows = [row for row in self._rows if row.state.step < row.state.steps]
+        return events + self._finish_jobs()
 
     def _admit(self) -> None:
-        pixels = sum(math.prod(row.order.settings.size) for row in self._rows)
+        pixels = sum(math.prod(row.prepared.settings.size) for row in self._rows)
         while self._waiting and len(self._rows) < MAX_ROWS:
             pixels += math.prod(self._waiting[0][0].settings.size)
             if self._rows and pixels > self._pixels:
@@ -103,118 +104,56 @@ class ImageEngine:
             self._rows.append(Row.start(self.family, *self._waiting.popleft(), self._step_cache))
 
     def _advance(self, rows: list[Row]) -> Events:
-        estimates = batch.estimate(self.family, self._guide, rows)
-        sound = _finite(torch.stack([estimate.clean for estimate in estimates]))
+        predictions = batch.denoise(self.family, self._clip_guidance, rows)
+        finite = _finite(torch.stack([prediction.denoised for prediction in predictions]))
         finished, previewed = [], {}
-        for row, estimate, is_sound in zip(rows, estimates, sound, strict=True):
-            if not is_sound:
-                yield row.order, NOT_FINITE
+        for row, prediction, is_finite in zip(rows, predictions, finite, strict=True):
+            if not is_finite:
+                yield row.prepared, NOT_FINITE
                 continue
-            before = row.walk.step
-            row.walk = SAMPLERS[row.order.settings.sampler](row.walk, estimate)
-            if row.order.request.progress and row.walk.step > before:
-                yield row.order, Progress(row.index, row.walk.step, row.walk.steps)
+            before = row.state.step
+            row.state = SAMPLERS[row.prepared.settings.sampler](row.state, prediction)
+            if row.prepared.request.progress and row.state.step > before:
+                yield row.prepared, Progress(row.index, row.state.step, row.state.steps)
             if row.previews < row.previews_due:
-                previewed[row] = estimate.clean
-            if row.walk.step == row.walk.steps:
+                previewed[row] = prediction.denoised
+            if row.state.step == row.state.steps:
                 finished.append(row)
         if previewed:
             yield from self._preview(previewed)
-        at_once = max(MAX_DECODE_PIXELS // math.prod(rows[0].order.settings.size), 1)
+        at_once = max(MAX_DECODE_PIXELS // math.prod(rows[0].prepared.settings.size), 1)
         for start in range(0, len(finished), at_once):
             some = finished[start : start + at_once]
-            if self._darkroom:
-                self._darkroom.develop([row.order for row in some], self._deliver(some))
+            if self._async_decoder:
+                self._async_decoder.submit([row.prepared for row in some], self._decode(some))
             else:
-                yield from self._deliver(some)
+                yield from self._decode(some)
 
-    def _preview(self, cleans: dict[Row, Tensor]) -> Events:
-        images = self.family.codec.preview(torch.stack(list(cleans.values())))
-        for row, pixels in zip(cleans, images, strict=True):
-            request, size = row.order.request, (pixels.shape[2], pixels.shape[1])
+    def _preview(self, denoised: dict[Row, Tensor]) -> Events:
+        images = self.family.autoencoder.preview(torch.stack(list(denoised.values())))
+        for row, pixels in zip(denoised, images, strict=True):
+            request, size = row.prepared.request, (pixels.shape[2], pixels.shape[1])
             data = files.write(pixels, request.output_format, request.output_compression)
             for number in range(row.previews, row.previews_due):
-                yield row.order, Preview(row.index, number, size, data)
+                yield row.prepared, Preview(row.index, number, size, data)
             row.previews = row.previews_due
 
-    def _deliver(self, rows: list[Row]) -> Events:
-        images = self.family.codec.decode(torch.stack([row.walk.x for row in rows]))
-        for row, pixels, is_sound in zip(rows, images, _finite(images), strict=True):
-            yield row.order, row.order.picture(row.index, pixels) if is_sound else NOT_FINITE
+    def _decode(self, rows: list[Row]) -> Events:
+        images = self.family.autoencoder.decode(torch.stack([row.state.x for row in rows]))
+        for row, pixels, is_finite in zip(rows, images, _finite(images), strict=True):
+            yield row.prepared, row.prepared.picture(row.index, pixels) if is_finite else NOT_FINITE
 
-    def _close(self) -> list[tuple[str, Event]]:
+    def _finish_jobs(self) -> list[tuple[str, Event]]:
         """Ends the jobs that have no image left to draw."""
-        busy = {row.order.job.id for row in self._rows} | {o.job.id for o, _ in self._waiting}
-        busy |= {order.job.id for order in self._darkroom.orders()} if self._darkroom else set()
-        ended = [job_id for job_id in self._orders if job_id not in busy]
-        return [(job_id, self._orders.pop(job_id).done()) for job_id in ended]
+        busy = {row.prepared.job.id for row in self._rows} | {o.job.id for o, _ in self._waiting}
+        busy |= (
+            {prepared.job.id for prepared in self._async_decoder.requests()}
+            if self._async_decoder
+            else set()
+        )
+        ended = [job_id for job_id in self._requests if job_id not in busy]
+        return [(job_id, self._requests.pop(job_id).done()) for job_id in ended]
 
 
 def _finite(images: Tensor) -> list[bool]:
     return images.flatten(1).isfinite().all(1).tolist()
-
-
-def check_image_configs(folder: Path, generation_config: Mapping[str, Any] = {}) -> None:
-    """Refuses what can be refused before the weights are downloaded."""
-    with _loading(folder):
-        find_family(Parts(folder, generation_config=generation_config))
-
-
-def load_image_engine(
-    folder: Path,
-    *,
-    device: str = "cpu",
-    loras: Mapping[str, Path] = {},
-    step_cache: float = 0,
-    share: float = 1.0,
-    generation_config: Mapping[str, Any] = {},
-) -> ImageEngine:
-    """The engine for a diffusers-layout checkpoint, with the LoRA adapters named in `loras`.
-
-    `share` is how much of a GPU's memory it may take. `generation_config` overrides the
-    checkpoint's defaults.
-    """
-    with _loading(folder):
-        parts = Parts(folder, device, bool(loras), generation_config)
-        family = find_family(parts)(parts)
-        for name, path in loras.items():
-            lora.attach(name, path, parts.networks)
-        guide = None
-        if (folder / TOWER).is_dir():
-            guide = ClipGuide(parts, family.readers[0], family.codec)
-        if parts.native:
-            for network in {family.network, *(reader.network for reader in family.readers)}:
-                if isinstance(network, torch.nn.Module):
-                    pack_linears(network)
-        _try_out(family)
-    if family.device.type != "cuda":
-        return ImageEngine(family, guide, tuple(loras), step_cache)
-    from latentgate_models.image import gpu
-
-    gpu.quicken_vae(family)
-    pixels = min(gpu.fitting_pixels(family, share), MAX_ROW_PIXELS)
-    if not loras:  # their hooks choose in Python whether to act
-        gpu.accelerate(family)
-    return ImageEngine(family, guide, tuple(loras), step_cache, pixels, Darkroom())
-
-
-@contextmanager
-def _loading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except LoadError:
-        raise
-    except Exception as error:  # the libraries report a damaged checkpoint in many ways
-        cause = first_line(error)
-        raise LoadError(f"{folder} did not load: {type(error).__name__}: {cause}") from error
-
-
-@torch.inference_mode()
-def _try_out(family: Family) -> None:
-    """Parts that do not fit each other should stop the start, not the first request."""
-    if family.guidance == "none" and family.defaults.guidance_scale > 1:
-        raise LoadError("generation config: this model takes no guidance_scale above 1")
-    shape = family.codec.shape(family.sizes.smallest)
-    x = torch.zeros(1, *shape, device=family.device, dtype=family.dtype)
-    one = torch.ones(1, device=family.device)
-    family.codec.decode(family.predict(x, one, family.unprompted(), one).float())

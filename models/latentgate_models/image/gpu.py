@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentgate_models.image.codec import Vae
+from latentgate_models.contract.image import Size
 from latentgate_models.image.families.base import Condition, Family
 from latentgate_models.image.families.flux import Flux1, Flux2Klein
 from latentgate_models.image.families.sd3 import Sd3
-from latentgate_models.image.sizes import Size
-from latentgate_models.ops.cuda.graphs import SIGHTINGS, Graphs, bucket
+from latentgate_models.image.vae.encode_decode import Vae
+from latentgate_models.ops.cuda.graph_capture import WARMUP_RUNS, CudaGraphs, bucket
 from latentgate_models.ops.cuda.memory import spare_bytes
 
 COMPILED_PARAMETERS = 1 << 28  # a smaller network waits for launches, which graphs alone remove
@@ -19,25 +19,25 @@ GRAPH_TOKENS = 8192  # in a larger batch, launches hide behind the arithmetic
 GRAPH_PASSES = 64
 
 
-class Replayed:
-    """`Family.predict`, on graphs for the shapes that were rehearsed, and as it was for others."""
+class GraphedPredict:
+    """`Family.predict`, on graphs for the shapes that were captured, and as it was for others."""
 
     def __init__(self, family: Family) -> None:
-        self._predict, self._graphs = family.predict, Graphs(family.device)
+        self._predict, self._graphs = family.predict, CudaGraphs(family.device)
         self._tensors: dict[tuple[int, ...], list[Tensor]] = {}  # the inputs, then the output
 
-    def rehearse(self, x: Tensor, time: Tensor, condition: Condition, scale: Tensor) -> None:
-        inputs = x, time, scale, *condition
+    def capture(self, x: Tensor, timestep: Tensor, condition: Condition, scale: Tensor) -> None:
+        inputs = x, timestep, scale, *condition
         self._tensors[tuple(x.shape)] = [*map(torch.clone, inputs), torch.empty_like(x)]
-        for _ in range(SIGHTINGS):
-            self(x, time, condition, scale)
+        for _ in range(WARMUP_RUNS):
+            self(x, timestep, condition, scale)
 
-    def __call__(self, x: Tensor, time: Tensor, condition: Condition, scale: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, timestep: Tensor, condition: Condition, scale: Tensor) -> Tensor:
         shape = bucket(passes := len(x)), *x.shape[1:]
         if shape not in self._tensors:
-            return self._predict(x, time, condition, scale)
+            return self._predict(x, timestep, condition, scale)
         *held, out = self._tensors[shape]
-        for own, given in zip(held, (x, time, scale, *condition), strict=True):
+        for own, given in zip(held, (x, timestep, scale, *condition), strict=True):
             own[:passes] = given  # passes never mix, so the rest may stay as they are
         self._graphs.run(
             shape, lambda: out.copy_(self._predict(held[0], held[1], tuple(held[3:]), held[2]))
@@ -45,11 +45,11 @@ class Replayed:
         return out[:passes].clone()
 
 
-def quicken_vae(family: Family) -> None:
+def use_triton_group_norm(family: Family) -> None:
     from latentgate_models.ops.cuda.group_norm import GroupNorm  # which needs Triton
 
-    if isinstance(family.codec, Vae):
-        for module in family.codec.vae.modules():
+    if isinstance(family.autoencoder, Vae):
+        for module in family.autoencoder.vae.modules():
             if type(module) is torch.nn.GroupNorm:
                 module.__class__ = GroupNorm
 
@@ -60,13 +60,13 @@ def accelerate(family: Family) -> None:
     if not isinstance(family, Sd3 | Flux1 | Flux2Klein):
         return
     _compile_blocks(family.network)
-    replayed, native = Replayed(family), family.sizes.native
+    graphed, native = GraphedPredict(family), family.sizes.native
     for size in native, family.sizes.nearest((native[0] // 2, native[1] // 2))[0]:
         most = min(max(GRAPH_TOKENS // family.tokens(size), 2), GRAPH_PASSES)
         for passes in sorted({bucket(n) for n in range(1, most + 1)}, reverse=True):
-            replayed.rehearse(*_blank(family, size, passes))
-        family.codec.decode(_blank(family, size, 1)[0].float())
-    family.predict = replayed  # type: ignore[method-assign]
+            graphed.capture(*_dummy_inputs(family, size, passes))
+        family.autoencoder.decode(_dummy_inputs(family, size, 1)[0].float())
+    family.predict = graphed  # type: ignore[method-assign]
 
 
 def _compile_blocks(network: Any) -> None:
@@ -83,17 +83,24 @@ def _compile_blocks(network: Any) -> None:
 def fitting_pixels(family: Family, share: float) -> int:
     """How many pixels can be drawn at once, each with two passes, while one image is decoded."""
     device, size = family.device, family.sizes.native
-    inputs = _blank(family, size, 2)
+    inputs = _dummy_inputs(family, size, 2)
     needs = []
-    for work in lambda: family.predict(*inputs), lambda: family.codec.decode(inputs[0][:1].float()):
+    for work in (
+        lambda: family.predict(*inputs),
+        lambda: family.autoencoder.decode(inputs[0][:1].float()),
+    ):
         torch.cuda.reset_peak_memory_stats(device)
         work()
         needs.append(torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device))
-    drawing, decoding = (2 * need for need in needs)  # the allocator loses some between blocks
-    return max(spare_bytes(device, share) - decoding, 0) * math.prod(size) // max(drawing, 1)
+    denoising, decoding = (2 * need for need in needs)  # the allocator loses some between blocks
+    return max(spare_bytes(device, share) - decoding, 0) * math.prod(size) // max(denoising, 1)
 
 
-def _blank(family: Family, size: Size, passes: int) -> tuple[Tensor, Tensor, Condition, Tensor]:
-    x = torch.zeros(passes, *family.codec.shape(size), device=family.device, dtype=family.dtype)
+def _dummy_inputs(
+    family: Family, size: Size, passes: int
+) -> tuple[Tensor, Tensor, Condition, Tensor]:
+    x = torch.zeros(
+        passes, *family.autoencoder.shape(size), device=family.device, dtype=family.dtype
+    )
     ones = torch.ones(passes, device=family.device)
-    return x, ones, tuple(torch.cat([part] * passes) for part in family.unprompted()), ones
+    return x, ones, tuple(torch.cat([part] * passes) for part in family.unconditional()), ones

@@ -1,7 +1,6 @@
 """Finds a checkpoint's folder, downloading it if need be. Only data is fetched, never code."""
 
 import glob
-import json
 import logging
 import os
 import re
@@ -21,11 +20,11 @@ from huggingface_hub import (
 from huggingface_hub.file_download import repo_folder_name
 
 from latentgate_models.contract import LoadError, first_line
+from latentgate_models.loader.safetensors import WEIGHTS
 
 logger = logging.getLogger(__name__)
 
-DEMO = Path(__file__).parent / "demo"
-WEIGHTS = ".safetensors"
+DEMO = Path(__file__).parents[1] / "demo"
 DATA = (".json", ".txt", ".jinja", ".model", WEIGHTS)
 # Second copies of the weights: other precisions, and other runtimes' layouts.
 COPIES = re.compile(r"\.(fp16|bf16|non_ema)[.-]|^(onnx|openvino|coreml|original)/|^consolidated")
@@ -71,17 +70,6 @@ def locate(model: str, check: Check = lambda _: None) -> Path:
 def commit_of(folder: Path) -> str | None:
     """The commit that a folder of the hub's cache holds."""
     return folder.name if folder.parent.name == "snapshots" else None
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The files of a network's weights, chosen as transformers and diffusers choose them."""
-    for stem in "model", "diffusion_pytorch_model":
-        if (whole := folder / f"{stem}{WEIGHTS}").exists():
-            return [whole]
-        if (index := folder / f"{stem}{WEIGHTS}.index.json").exists():
-            shards = json.loads(index.read_bytes())["weight_map"].values()
-            return [folder / name for name in sorted(set(shards))]
-    return []
 
 
 def forbid_hub_kernels() -> None:

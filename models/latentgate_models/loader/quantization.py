@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import safe_open
 
 from latentgate_models.contract import LoadError
-from latentgate_models.loader.hub import weight_files
+from latentgate_models.loader.safetensors import weight_files
 
 KEYS = "quantization_config", "compression_config", "quantization"
 FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"

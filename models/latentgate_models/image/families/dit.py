@@ -8,24 +8,24 @@ import transformers
 from torch import Tensor
 
 from latentgate_models.contract import RequestError
-from latentgate_models.image.codec import Vae
-from latentgate_models.image.defaults import Defaults
+from latentgate_models.image.components import Components
 from latentgate_models.image.families.base import Condition, Family, square
-from latentgate_models.image.parts import Parts
-from latentgate_models.image.reader import Fit, Reader
-from latentgate_models.image.sizes import Sizes
+from latentgate_models.image.families.defaults import Defaults
+from latentgate_models.image.families.text_encoder import TextEncoder, TruncatedPrompt
+from latentgate_models.image.io.sizes import Sizes
+from latentgate_models.image.vae.encode_decode import Vae
 
 
 class ClassDit(Family):
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts, Defaults(50, 4.0))
-        self.network = parts.network("transformer", diffusers.DiTTransformer2DModel)
-        self.codec = Vae(parts.network("vae", diffusers.AutoencoderKL))
-        self.sizes = Sizes(square(self.network.config.sample_size * self.codec.factor))
-        self.schedule = self.read_schedule(parts)
+    def __init__(self, components: Components) -> None:
+        super().__init__(components, Defaults(50, 4.0))
+        self.network = components.network("transformer", diffusers.DiTTransformer2DModel)
+        self.autoencoder = Vae(components.network("vae", diffusers.AutoencoderKL))
+        self.sizes = Sizes(square(self.network.config.sample_size * self.autoencoder.factor))
+        self.schedule = self.read_schedule(components)
         self._count = self.network.config.num_embeds_ada_norm
         self._classes = {str(number): number for number in range(self._count)}
-        for number, names in (parts.index.get("id2label") or {}).items():
+        for number, names in (components.index.get("id2label") or {}).items():
             self._classes |= {_plain(name): int(number) for name in names.split(",")}
 
     def encode(self, prompt: str) -> Condition:
@@ -38,41 +38,41 @@ class ClassDit(Family):
             )
         return (torch.tensor([self._classes[name]], device=self.device),)
 
-    def unprompted(self) -> Condition:
+    def unconditional(self) -> Condition:
         return (torch.tensor([self._count], device=self.device),)
 
-    def predict(self, x: Tensor, time: Tensor, condition: Condition, scale: Tensor) -> Tensor:
-        return _mean(self.network(x, time, *condition).sample, x)
+    def predict(self, x: Tensor, timestep: Tensor, condition: Condition, scale: Tensor) -> Tensor:
+        return _mean(self.network(x, timestep, *condition).sample, x)
 
 
 class PixArt(Family):
-    def __init__(self, parts: Parts) -> None:
-        length = 300 if "Sigma" in parts.index["_class_name"] else 120
-        super().__init__(parts, Defaults(20, 4.5, max_sequence_length=length))
-        self.network = parts.network("transformer", diffusers.PixArtTransformer2DModel)
-        self.codec = Vae(parts.network("vae", diffusers.AutoencoderKL))
+    def __init__(self, components: Components) -> None:
+        length = 300 if "Sigma" in components.index["_class_name"] else 120
+        super().__init__(components, Defaults(20, 4.5, max_sequence_length=length))
+        self.network = components.network("transformer", diffusers.PixArtTransformer2DModel)
+        self.autoencoder = Vae(components.network("vae", diffusers.AutoencoderKL))
         t5 = transformers.T5EncoderModel
-        self.readers = (Reader(parts, "", t5, self.defaults.max_sequence_length),)
-        config, factor = self.network.config, self.codec.factor
+        self.text_encoders = (TextEncoder(components, "", t5, self.defaults.max_sequence_length),)
+        config, factor = self.network.config, self.autoencoder.factor
         self.sizes = Sizes(square(config.sample_size * factor), config.patch_size * factor)
-        self.schedule = self.read_schedule(parts)
+        self.schedule = self.read_schedule(components)
 
-    def fit(self, prompt: str) -> Fit:
-        return super().fit(prompt.lower().strip())  # as its captions were
+    def truncate(self, prompt: str) -> TruncatedPrompt:
+        return super().truncate(prompt.lower().strip())  # as its captions were
 
     def encode(self, prompt: str) -> Condition:
-        (t5,) = self.readers
-        tokens = t5.tokens(prompt)
+        (t5,) = self.text_encoders
+        tokens = t5.tokenize(prompt)
         return t5.network(tokens.input_ids, tokens.attention_mask)[0], tokens.attention_mask
 
-    def predict(self, x: Tensor, time: Tensor, condition: Condition, scale: Tensor) -> Tensor:
-        words, mask = condition
-        height, width = (side * self.codec.factor for side in x.shape[2:])
+    def predict(self, x: Tensor, timestep: Tensor, condition: Condition, scale: Tensor) -> Tensor:
+        prompt_embeds, mask = condition
+        height, width = (side * self.autoencoder.factor for side in x.shape[2:])
         shape = {  # read only by checkpoints that were trained with them
             "resolution": x.new_tensor([height, width]).expand(len(x), 2),
             "aspect_ratio": x.new_full((len(x), 1), height / width),
         }
-        output = self.network(x, words, time, shape, encoder_attention_mask=mask).sample
+        output = self.network(x, prompt_embeds, timestep, shape, encoder_attention_mask=mask).sample
         return _mean(output, x)
 
 

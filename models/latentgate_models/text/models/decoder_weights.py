@@ -1,36 +1,17 @@
 """Reads a decoder's safetensors into a back end's layout, fusing projections of one input."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from latentgate_models.contract import LoadError
-from latentgate_models.loader.hub import weight_files
+from latentgate_models.loader.safetensors import TensorReader, refuse_unused
 from latentgate_models.ops import Attention, Experts, Ops, Weight
 from latentgate_models.text.models.decoder_config import DecoderConfig, NotNativeError
 from latentgate_models.text.models.lora import Adapter, LowRank
-
-# Tensors that real checkpoints carry, and that no text depends on.
-INERT = re.compile(
-    r"""(^|\.)(
-        rotary_emb\.inv_freq$ | (attn|attention)\.(masked_bias|bias|causal_mask)$  # constants
-        | (pooler|seq_relationship|sop_classifier|mtp)\.  # heads for other tasks
-        | (vision_model|vision_tower|visual|audio_tower|multi_modal_projector)\.  # other inputs
-    )""",
-    re.VERBOSE,
-)
-
-
-def refuse_unused(folder: Path, names: Iterable[str]) -> None:
-    """`names` are the checkpoint's tensors that no layer took."""
-    if unused := sorted(name for name in names if not INERT.search(name)):
-        more = f" and {len(unused) - 1} more" if unused[1:] else ""
-        raise LoadError(f"{folder} has the tensor {unused[0]}{more}, which the model does not use")
 
 
 @dataclass(frozen=True)
@@ -88,25 +69,18 @@ class _Reader:
     ) -> None:
         self._config, self._ops, self._adapters = config, ops, adapters
         self._folder = folder
-        self._files: dict[str, Path] = {}
-        for path in weight_files(folder):
-            with safe_open(path, "pt") as file:
-                self._files |= dict.fromkeys(file.keys(), path)
-        self._left = set(self._files)
+        self._tensors = TensorReader(folder)
 
     def take(self, name: str) -> Tensor:
-        if name not in self._files:
+        if name not in self._tensors:
             raise NotNativeError(f"weights without {name}")
-        self._left.discard(name)
-        # Opened each time, so that the file's blocks leave this process with the tensor.
-        with safe_open(self._files[name], "pt") as file:
-            return file.get_tensor(name)
+        return self._tensors.read(name)
 
     def differs(self, name: str, other: str) -> bool:
-        return name in self._files and not torch.equal(self.take(name), self.take(other))
+        return name in self._tensors and not torch.equal(self.take(name), self.take(other))
 
     def check_all_taken(self) -> None:
-        refuse_unused(self._folder, self._left)
+        refuse_unused(self._folder, self._tensors.unread)
         for name, adapter in self._adapters.items():
             if adapter.unused:
                 raise LoadError(
@@ -144,15 +118,15 @@ class _Reader:
         )
 
     def _mlp(self, at: str) -> Dense | Experts:
-        if f"{at}.mlp.gate_proj.weight" in self._files:
+        if f"{at}.mlp.gate_proj.weight" in self._tensors:
             fused = self._projection(f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj")
             return Dense(fused, self._projection(f"{at}.mlp.down_proj"))
         block, parts = f"{at}.block_sparse_moe", ("w1", "w3", "w2")  # Mixtral's names
-        if f"{block}.input_linear.weight" in self._files:  # Granite's come stacked
+        if f"{block}.input_linear.weight" in self._tensors:  # Granite's come stacked
             names = "router.layer", "input_linear", "output_linear"
             router, gate_up, down = (self.take(f"{block}.{name}.weight") for name in names)
         else:
-            if f"{block}.gate.weight" not in self._files:  # Qwen's
+            if f"{block}.gate.weight" not in self._tensors:  # Qwen's
                 block, parts = f"{at}.mlp", ("gate_proj", "up_proj", "down_proj")
             router = self.take(f"{block}.gate.weight")
             gate, up, down = (

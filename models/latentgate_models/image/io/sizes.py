@@ -4,10 +4,8 @@ import math
 from dataclasses import dataclass
 
 from latentgate_models.contract import RequestError
-
-Size = tuple[int, int]  # width, height
-MAX_SIDE = 4096
-MAX_PIXELS = 2048 * 2048
+from latentgate_models.contract.image import Size, format_size
+from latentgate_models.contract.image_limits import MAX_PIXELS, MAX_SIDE
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,8 @@ class Sizes:
             if self._longest**2 > MAX_PIXELS:
                 rule += f", with at most {MAX_PIXELS} pixels in all"
         raise RequestError(
-            f"This model cannot make {subject} {spell(size)}: {rule}. "
-            f"Set size to {' or '.join(map(spell, nearest))}.",
+            f"This model cannot make {subject} {format_size(size)}: {rule}. "
+            f"Set size to {' or '.join(map(format_size, nearest))}.",
             "size",
         )
 
@@ -49,7 +47,3 @@ class Sizes:
     @property
     def _longest(self) -> int:
         return min(self.longest, MAX_SIDE) // self.multiple * self.multiple
-
-
-def spell(size: Size) -> str:
-    return f"{size[0]}x{size[1]}"

@@ -1,4 +1,4 @@
-"""Between pixels, [batch, 3, height, width] in [-1, 1], and the space where sampling happens."""
+"""VAE encode and decode: between pixels, [batch, 3, height, width] in [-1, 1], and latents."""
 
 from functools import cached_property
 from typing import Any
@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from latentgate_models.image.sizes import Size
-from latentgate_models.image.tiling import decode_in_tiles, encode_in_tiles
+from latentgate_models.contract.image import Size
+from latentgate_models.image.vae.tiling import decode_in_tiles, encode_in_tiles
 
 WHOLE_PIXELS = 1024 * 1024  # a larger image is encoded and decoded in tiles
 WHOLE_PREVIEW = 64  # an image up to this many pixels a side is cheap enough to decode for a preview
 
 
-class Codec:
-    """Samples the pixels themselves, as `pixels * scale + shift`. Subclasses compress them."""
+class Autoencoder:
+    """For pixel-space models, whose latents are `pixels * scale + shift`. VAEs subclass it."""
 
     factor = 1  # pixels along the side of one latent
 
@@ -33,11 +33,11 @@ class Codec:
         return ((latents - self._shift) / self._scale).expand(-1, 3, -1, -1)
 
     def preview(self, latents: Tensor) -> Tensor:
-        """A cheap likeness of `decode`, which may be smaller."""
+        """A cheap approximation of `decode`, which may be smaller."""
         return self.decode(latents)
 
 
-class Vae(Codec):
+class Vae(Autoencoder):
     """Owns the scale and shift between a VAE's latents and a network's."""
 
     def __init__(self, vae: Any, shifted: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Moves the large linear layers of any torch network onto the CPU kernels."""
+"""What an image model gains on a CPU: its large linear layers run on the CPU kernels."""
 
 from functools import cache
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from latentgate_models.ops.cpu.backend import CpuOps
-from latentgate_models.ops.layer import PackedLinear
+from latentgate_models.ops.layer import PackedLinear, swap_linears
 
 LARGE = 256 * 256  # weights; for fewer, waking the kernels' threads costs more than it saves
 
@@ -20,7 +20,8 @@ def narrowest(weight: Tensor) -> Tensor:
 def pack_linears(network: nn.Module) -> None:
     """No gradient passes through it afterwards."""
     ops = cache(lambda: CpuOps(torch.get_num_threads()))
-    for parent in [module for module in network.modules() if list(module.children())]:
-        for name, child in list(parent.named_children()):
-            if type(child) is nn.Linear and child.weight.numel() >= LARGE:
-                setattr(parent, name, PackedLinear(ops(), narrowest(child.weight), child.bias))
+    swap_linears(
+        network,
+        lambda layer: type(layer) is nn.Linear and layer.weight.numel() >= LARGE,
+        lambda layer: PackedLinear(ops(), narrowest(layer.weight), layer.bias),
+    )

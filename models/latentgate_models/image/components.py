@@ -1,8 +1,7 @@
-"""Loads the parts of a diffusers-layout checkpoint. It reads safetensors and JSON, nothing else."""
+"""Loads the components of a diffusers-layout checkpoint. It reads only safetensors and JSON."""
 
 import filecmp
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,16 +11,12 @@ import transformers
 
 from latentgate_models.contract import LoadError
 from latentgate_models.loader.quantization import refuse_quantized
+from latentgate_models.loader.safetensors import IMAGE_IGNORED, unused_tensors
 
-NETWORKS = "unet", "transformer", "vae", "text_encoder"  # how the parts that we run are named
-# Tensors that exports keep and no pipeline reads: the heads of a text encoder whose hidden states
-# are used, and the caption that PixArt was trained with in place of a dropped one.
-UNUSED = re.compile(
-    r"(lm_head|text_projection)\.weight|logit_scale|caption_projection\.y_embedding"
-)
+NETWORKS = "unet", "transformer", "vae", "text_encoder"  # prefixes of the components that run
 
 
-class Parts:
+class Components:
     def __init__(
         self,
         folder: Path,
@@ -46,7 +41,7 @@ class Parts:
         return self.index.get(name, [None])[0] is not None
 
     def same(self, name: str, other: str) -> bool:
-        """Whether the part `other` has a copy of each file of the part `name`."""
+        """Whether the component `other` has a copy of each file of the component `name`."""
         one, two = self.folder / name, self.folder / other
         names = [file.name for file in one.iterdir()]
         return filecmp.cmpfiles(one, two, names, shallow=False)[0] == names
@@ -68,7 +63,7 @@ class Parts:
         )
 
     def network(self, name: str, kind: Any) -> Any:
-        """The part `name`, as an instance of the diffusers or transformers class `kind`."""
+        """The component `name`, as an instance of the diffusers or transformers class `kind`."""
         place = self._place(name)
         if not any(place.glob("*.safetensors")):
             raise LoadError(f"{place} has no .safetensors weights, and pickles are never loaded")
@@ -84,7 +79,7 @@ class Parts:
         )
         if missing := sorted(report["missing_keys"]):
             raise LoadError(f"{place} lacks {len(missing)} weights, such as {missing[0]}")
-        if extra := sorted(key for key in report["unexpected_keys"] if not UNUSED.fullmatch(key)):
+        if extra := unused_tensors(report["unexpected_keys"], IMAGE_IGNORED):
             raise LoadError(
                 f"{place} holds {len(extra)} tensors that {kind.__name__} does not use, "
                 f"such as {extra[0]}"

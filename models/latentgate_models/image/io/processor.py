@@ -1,4 +1,4 @@
-"""Turns a job into an order: checked, with its prompts and its upload encoded."""
+"""Prepares a job for the engine: checks it, and encodes its prompts and its upload."""
 
 import json
 import threading
@@ -9,22 +9,23 @@ from functools import lru_cache
 from torch import Tensor
 
 from latentgate_models.contract import Done, Event, Job, RequestError
-from latentgate_models.contract.image import ImageRequest, Picture, Preview, Progress
-from latentgate_models.image import files, lora
-from latentgate_models.image.edit import Edit
+from latentgate_models.contract.image import ImageRequest, Picture, Preview, Progress, format_size
+from latentgate_models.contract.image_limits import check_limits
+from latentgate_models.image import lora
 from latentgate_models.image.families.base import Condition, Family
-from latentgate_models.image.guidance import ClipGuide
-from latentgate_models.image.limits import check_limits
-from latentgate_models.image.reader import Fit
-from latentgate_models.image.schedules import Path
-from latentgate_models.image.settings import Settings, settle
-from latentgate_models.image.uploads import read_upload
+from latentgate_models.image.families.text_encoder import TruncatedPrompt
+from latentgate_models.image.io import files
+from latentgate_models.image.io.settings import Settings, resolve_settings
+from latentgate_models.image.io.uploads import read_upload
+from latentgate_models.image.sampling.clip_guidance import ClipGuidance
+from latentgate_models.image.sampling.inpainting import Edit
+from latentgate_models.image.sampling.schedules import Timesteps
 
 CACHED_PROMPTS = 128
 
 
 @dataclass(frozen=True)
-class Order:
+class PreparedRequest:
     """What all the images of one job share."""
 
     job: Job
@@ -32,11 +33,11 @@ class Order:
     adapter: str | None
     settings: Settings
     tokens: int  # of each image
-    path: Path
-    prompt: Fit
-    negative_prompt: Fit | None
+    timesteps: Timesteps
+    prompt: TruncatedPrompt
+    negative_prompt: TruncatedPrompt | None
     condition: Condition
-    contrast: Condition | None  # of the second pass, where classifier-free guidance needs one
+    uncond: Condition | None  # of the second pass, where classifier-free guidance needs one
     target: Tensor | None  # of classifier guidance
     edit: Edit | None
     logged: frozenset[tuple[object, ...]]  # events that an earlier attempt wrote
@@ -44,15 +45,14 @@ class Order:
     def seed(self, index: int) -> int:
         return (self.job.seed + index) % 2**63
 
-    def recipe(self, index: int) -> str:
+    def settings_json(self, index: int) -> str:
         """The body of a request that draws image `index` again."""
-        width, height = self.settings.size
         fields = asdict(self.settings) | {
             "model": self.job.model,
             "prompt": self.prompt.kept,
             "negative_prompt": self.negative_prompt and self.negative_prompt.kept,
             "seed": self.seed(index),
-            "size": f"{width}x{height}",
+            "size": format_size(self.settings.size),
             "clip_guidance_scale": self.request.clip_guidance_scale or None,
         }
         return json.dumps({name: value for name, value in fields.items() if value is not None})
@@ -62,7 +62,7 @@ class Order:
             self.edit.paste(pixels) if self.edit else pixels,
             self.request.output_format,
             self.request.output_compression,
-            self.recipe(index) if self.request.embed_settings else None,
+            self.settings_json(index) if self.request.embed_settings else None,
         )
         return Picture(
             index,
@@ -71,15 +71,15 @@ class Order:
             data,
             truncated=self.prompt.cut,
             truncated_negative=self.negative_prompt.cut if self.negative_prompt else None,
-            input_tokens=self.prompt.read,
+            input_tokens=self.prompt.input_tokens,
             output_tokens=self.tokens,
         )
 
     def done(self) -> Done:
-        return Done(self.prompt.read, self.request.n * self.tokens)
+        return Done(self.prompt.input_tokens, self.request.n * self.tokens)
 
 
-def identity(event: Event) -> tuple[object, ...]:
+def event_key(event: Event) -> tuple[object, ...]:
     """What makes two events of one job the same event."""
     match event:
         case Progress(index, number) | Preview(index, number):
@@ -89,15 +89,17 @@ def identity(event: Event) -> tuple[object, ...]:
     return (type(event),)
 
 
-class Clerk:
-    """Takes orders, on another thread than the one that fills them."""
+class InputProcessor:
+    """Prepares requests, on another thread than the one that denoises."""
 
-    def __init__(self, family: Family, guide: ClipGuide | None, adapters: Sequence[str]) -> None:
-        self._family, self._guide, self._adapters = family, guide, adapters
+    def __init__(
+        self, family: Family, clip_guidance: ClipGuidance | None, adapters: Sequence[str]
+    ) -> None:
+        self._family, self._clip_guidance, self._adapters = family, clip_guidance, adapters
         self._encoded = lru_cache(CACHED_PROMPTS)(self._encode)
         self._lock = threading.Lock()  # a tokenizer's padding and truncation are shared state
 
-    def take(self, job: Job, log: Sequence[Event]) -> Order:
+    def process(self, job: Job, log: Sequence[Event]) -> PreparedRequest:
         request, family = job.request, self._family
         if not isinstance(request, ImageRequest):
             raise RequestError(
@@ -105,67 +107,67 @@ class Clerk:
                 "model",
             )
         check_limits(request)
-        if request.clip_guidance_scale and self._guide is None:
+        if request.clip_guidance_scale and self._clip_guidance is None:
             raise RequestError(
                 "This model has no CLIP image tower. Omit clip_guidance_scale.",
                 "clip_guidance_scale",
             )
-        settings, edit = self._settle(request)
+        settings, edit = self._resolve(request)
         adapter = job.model if job.model in self._adapters else None
         with self._lock:
-            prompt = self._fit(request, request.prompt, "prompt")
+            prompt = self._truncate(request, request.prompt, "prompt")
             negative = None
             if request.negative_prompt:
-                negative = self._fit(request, request.negative_prompt, "negative_prompt")
-            condition, contrast = self._encoded(job.tenant, adapter, prompt.kept), None
+                negative = self._truncate(request, request.negative_prompt, "negative_prompt")
+            condition, uncond = self._encoded(job.tenant, adapter, prompt.kept), None
             if family.guidance == "classifier-free" and settings.guidance_scale > 1:
                 try:
-                    contrast = self._encoded(job.tenant, adapter, negative and negative.kept)
+                    uncond = self._encoded(job.tenant, adapter, negative and negative.kept)
                 except RequestError as error:
                     raise RequestError(str(error), "negative_prompt") from None
             target = None
-            if self._guide and request.clip_guidance_scale:
-                target = self._guide.target(prompt.kept)
-        return Order(
+            if self._clip_guidance and request.clip_guidance_scale:
+                target = self._clip_guidance.target(prompt.kept)
+        return PreparedRequest(
             job=job,
             request=request,
             adapter=adapter,
             settings=settings,
             tokens=family.tokens(settings.size),
-            path=settings.path(family),
+            timesteps=settings.timesteps(family),
             prompt=prompt,
             negative_prompt=negative,
             condition=condition,
-            contrast=contrast,
+            uncond=uncond,
             target=target,
             edit=edit,
-            logged=frozenset(map(identity, log)),
+            logged=frozenset(map(event_key, log)),
         )
 
-    def _settle(self, request: ImageRequest) -> tuple[Settings, Edit | None]:
+    def _resolve(self, request: ImageRequest) -> tuple[Settings, Edit | None]:
         family = self._family
         if request.image is None:
-            return settle(request, family, None), None
+            return resolve_settings(request, family, None), None
         image, repaint = read_upload(request.image, "image"), None
-        settings = settle(request, family, image.size)
+        settings = resolve_settings(request, family, image.size)
         if request.mask is not None:
             mask = read_upload(request.mask, "mask")
             repaint = files.to_repaint(mask, image, settings.size).to(family.device)
         pixels = files.to_pixels(image, settings.size).to(family.device)
-        return settings, Edit.of(family.codec, pixels, repaint)
+        return settings, Edit.of(family.autoencoder, pixels, repaint)
 
-    def _fit(self, request: ImageRequest, text: str, param: str) -> Fit:
-        fit = self._family.fit(text)
-        if fit.cut is not None and not request.truncate_prompt:
+    def _truncate(self, request: ImageRequest, text: str, param: str) -> TruncatedPrompt:
+        prompt = self._family.truncate(text)
+        if prompt.cut is not None and not request.truncate_prompt:
             raise RequestError(
-                f"{param} has {fit.tokens} tokens, but this model reads {fit.limit}. "
+                f"{param} has {prompt.tokens} tokens, but this model reads {prompt.limit}. "
                 "Shorten it, or set truncate_prompt to true.",
                 param,
                 "context_length_exceeded",
             )
-        return fit
+        return prompt
 
     def _encode(self, tenant: str, adapter: str | None, prompt: str | None) -> Condition:
         """`tenant` is here for the cache's key, so that no one can time another's prompts."""
         with lora.using(adapter):
-            return self._family.unprompted() if prompt is None else self._family.encode(prompt)
+            return self._family.unconditional() if prompt is None else self._family.encode(prompt)

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import msgspec
 
 from latentgate_models.contract import LoadError
-from latentgate_models.image.limits import MAX_SCALE, MAX_STEPS
-from latentgate_models.image.parts import Parts
-from latentgate_models.image.samplers import SAMPLERS
+from latentgate_models.contract.image_limits import MAX_SCALE, MAX_STEPS
+from latentgate_models.image.components import Components
+from latentgate_models.image.sampling.samplers import SAMPLERS
 
 # From the model cards. No file of these checkpoints says that they are distilled, and SD3.5 Large
 # Turbo has the configs of SD3.5 Large, so only the name tells.
@@ -28,10 +28,10 @@ class Defaults(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_sequence_length: Annotated[int, msgspec.Meta(ge=0)] = 0  # read by a T5 or Qwen encoder
 
 
-def read_defaults(parts: Parts, usual: Defaults) -> Defaults:
-    """A family's `usual` settings, under the model card's, the checkpoint's and the operator's."""
-    card: dict[str, Any] = next((DISTILLED[n] for n in _names(parts) if n in DISTILLED), {})
-    chosen = msgspec.structs.asdict(usual) | card | parts.generation_config()
+def read_defaults(components: Components, family_defaults: Defaults) -> Defaults:
+    """`family_defaults`, under the model card's, the checkpoint's and the operator's."""
+    card: dict[str, Any] = next((DISTILLED[n] for n in _names(components) if n in DISTILLED), {})
+    chosen = msgspec.structs.asdict(family_defaults) | card | components.generation_config()
     try:
         defaults = msgspec.convert(chosen, Defaults)
     except msgspec.ValidationError as error:
@@ -42,9 +42,13 @@ def read_defaults(parts: Parts, usual: Defaults) -> Defaults:
     return defaults
 
 
-def _names(parts: Parts) -> Iterator[str]:
+def _names(components: Components) -> Iterator[str]:
     """What the checkpoint's folder is called, and what it was saved from, in one spelling."""
-    for path in parts.folder, parts.folder.resolve(), Path(parts.index.get("_name_or_path") or ""):
+    for path in (
+        components.folder,
+        components.folder.resolve(),
+        Path(components.index.get("_name_or_path") or ""),
+    ):
         # The hub's cache is laid out as models--OWNER--NAME/snapshots/REVISION.
         name = (path.parent.parent if path.parent.name == "snapshots" else path).name
         yield re.sub("[^a-z0-9]", "", name.rpartition("--")[2].lower()).replace(

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, replace
 
 from latentgate_models.contract import RequestError
-from latentgate_models.contract.image import ImageRequest
+from latentgate_models.contract.image import ImageRequest, Size
 from latentgate_models.image.families import Family
-from latentgate_models.image.samplers import SAMPLERS
-from latentgate_models.image.schedules import Flow, Path, VariancePreserving
-from latentgate_models.image.sizes import Size
+from latentgate_models.image.sampling.samplers import SAMPLERS
+from latentgate_models.image.sampling.schedules import Flow, Timesteps, VariancePreserving
 
 STRENGTH = 0.75  # of an edit without a mask; with one, the masked area starts from pure noise
 ONE_STEP_EDIT = 4  # steps of an edit on a model that draws in one: those it was trained on
@@ -24,18 +23,20 @@ class Settings:
     flow_shift: float | None
     strength: float | None
 
-    def path(self, family: Family) -> Path:
+    def timesteps(self, family: Family) -> Timesteps:
         schedule, steps = family.schedule, self.num_inference_steps
         if isinstance(schedule, Flow):
-            path = schedule.path(steps, self.sampler, self.flow_shift or 1.0)
+            timesteps = schedule.timesteps(steps, self.sampler, self.flow_shift or 1.0)
         else:
-            path = schedule.path(steps, self.sampler)
+            timesteps = schedule.timesteps(steps, self.sampler)
         if self.strength is None:
-            return path
-        return replace(path, levels=path.levels[steps - max(1, round(steps * self.strength)) :])
+            return timesteps
+        return replace(
+            timesteps, levels=timesteps.levels[steps - max(1, round(steps * self.strength)) :]
+        )
 
 
-def settle(request: ImageRequest, family: Family, upload: Size | None) -> Settings:
+def resolve_settings(request: ImageRequest, family: Family, upload: Size | None) -> Settings:
     defaults, schedule = family.defaults, family.schedule
     if request.size is None and upload is not None:
         size = family.sizes.check(upload, "the upload's size")

@@ -36,7 +36,7 @@ CHOICES = {
 
 
 def read_options(config: Config, names: Collection[str], free: Collection[str]) -> dict[str, Any]:
-    """The options of the scheduler in `config`, one of `names`, as diffusers settles them.
+    """The options of the scheduler in `config`, one of `names`, as diffusers resolves them.
 
     A file often keeps keys of the scheduler that it was converted from. They are left out, as
     they change nothing in diffusers.
@@ -49,10 +49,10 @@ def read_options(config: Config, names: Collection[str], free: Collection[str]) 
     kind = getattr(diffusers, name.replace("LMS", "Euler"))
     defaults = {key: each.default for key, each in inspect.signature(kind).parameters.items()}
     try:
-        settled = kind(**{key: config[key] for key in defaults if key in config}).config
+        resolved = kind(**{key: config[key] for key in defaults if key in config}).config
     except (ValueError, NotImplementedError) as error:
         raise LoadError(f"the config of {name} is not valid: {first_line(error)}") from None
-    options = {key: settled[key] for key in defaults}
+    options = {key: resolved[key] for key in defaults}
     if name != "DDPMScheduler":  # the others only use it to drop a predicted variance
         options.pop("variance_type", None)
     for key, value in options.items():

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from latentgate_models.image.native.linears import narrowest
-from latentgate_models.image.native.ops import DitOps
+from latentgate_models.image.cpu import narrowest
 from latentgate_models.ops import Weight
+from latentgate_models.ops.cpu.dit import DitOps
 
 
 @dataclass(frozen=True)
@@ -58,61 +58,76 @@ class Stream:
 class Mmdit:
     def __init__(self, network: Any, threads: int) -> None:
         self._ops = DitOps(threads)
-        self.config, self._places = network.config, network.pos_embed
+        self.config, self._pos_embed = network.config, network.pos_embed
         embed, pack = network.time_text_embed, self._pack
-        self._waves = embed.time_proj
+        self._time_proj = embed.time_proj
         self._embedders = [
             (pack(mlp.linear_1), pack(mlp.linear_2))
             for mlp in (embed.timestep_embedder, embed.text_embedder)
         ]
-        self._patches, self._words = pack(network.pos_embed.proj), pack(network.context_embedder)
+        self._patches, self._context_embedder = (
+            pack(network.pos_embed.proj),
+            pack(network.context_embedder),
+        )
         self._blocks = [self._halves(block) for block in network.transformer_blocks]
         self._last_norm, self._head = pack(network.norm_out.linear), pack(network.proj_out)
 
-    def __call__(self, x: Tensor, words: Tensor, pooled: Tensor, time: Tensor) -> tuple[Tensor]:
+    def __call__(
+        self, x: Tensor, prompt_embeds: Tensor, pooled: Tensor, timestep: Tensor
+    ) -> tuple[Tensor]:
         ops, config = self._ops, self.config
         (images, channels, height, width), side = x.shape, config.patch_size
         patches = F.pixel_unshuffle(x, side).flatten(2).mT  # [images, tokens, channels * side²]
-        given = {"patches": patches, "words": words, "waves": self._waves(time), "pooled": pooled}
+        given = {
+            "patches": patches,
+            "prompt_embeds": prompt_embeds,
+            "time_proj": self._time_proj(timestep),
+            "pooled": pooled,
+        }
         inputs = [ops.buffer(name, *each.shape).copy_(each) for name, each in given.items()]
         heads = config.num_attention_heads, config.attention_head_dim
         image = Stream.of(ops, "image", images, patches.shape[1], *heads)
-        text = Stream.of(ops, "text", images, words.shape[1], *heads)
-        image.x.copy_(self._places.cropped_pos_embed(height, width))
-        ops.replay((x.shape, words.shape), lambda: self._forward(image, text, *inputs))
+        text = Stream.of(ops, "text", images, prompt_embeds.shape[1], *heads)
+        image.x.copy_(self._pos_embed.cropped_pos_embed(height, width))
+        ops.replay((x.shape, prompt_embeds.shape), lambda: self._forward(image, text, *inputs))
         grid = inputs[0].view(images, height // side, width // side, side, side, channels)
         return (grid.clone().permute(0, 5, 1, 3, 2, 4).reshape(x.shape),)
 
     def _forward(
-        self, image: Stream, text: Stream, patches: Tensor, words: Tensor, *told: Tensor
+        self,
+        image: Stream,
+        text: Stream,
+        patches: Tensor,
+        prompt_embeds: Tensor,
+        *conditions: Tensor,
     ) -> None:
         """Leaves the velocity in `patches`."""
         ops, linear = self._ops, self._linear
-        # The summary of the time and the prompt, [images, width], steers every adaLN.
-        inner, summary = ops.buffer("summary", 2, len(patches), image.x.shape[2])
-        for i, (x, (first, second)) in enumerate(zip(told, self._embedders, strict=True)):
+        # The timestep and pooled prompt embedding, [images, width], conditions every adaLN.
+        inner, temb = ops.buffer("temb", 2, len(patches), image.x.shape[2])
+        for i, (x, (first, second)) in enumerate(zip(conditions, self._embedders, strict=True)):
             ops.linear(x, first, inner)
             ops.silu(inner)
-            ops.linear(inner, second, summary, add=i > 0)
-        ops.silu(summary)
+            ops.linear(inner, second, temb, add=i > 0)
+        ops.silu(temb)
         linear(patches, self._patches, image.x, add=True)
-        linear(words, self._words, text.x)
+        linear(prompt_embeds, self._context_embedder, text.x)
         for halves in self._blocks:
-            self._block(halves, (image, text), summary)
-        gain, shift = self._modulation(summary, self._last_norm, 2, image)
+            self._block(halves, (image, text), temb)
+        gain, shift = self._modulation(temb, self._last_norm, 2, image)
         ops.modulate(image.x, shift, gain, image.normed)
         linear(image.normed, self._head, patches)
 
-    def _block(self, halves: Sequence[Half], streams: Sequence[Stream], summary: Tensor) -> None:
-        ops, going_on = self._ops, []
+    def _block(self, halves: Sequence[Half], streams: Sequence[Stream], temb: Tensor) -> None:
+        ops, continuing = self._ops, []
         for half, stream in zip(halves, streams, strict=True):
-            chunks = self._modulation(summary, half.modulation, half.chunks, stream)
+            chunks = self._modulation(temb, half.modulation, half.chunks, stream)
             shift, gain = chunks[:2] if half.mlp else chunks[::-1]
             self._project(half.attention, stream, shift, gain)
             if half.mlp:
-                going_on.append((half, stream, chunks))
-        ops.joint_attention([s.qkv for s in streams], [s.mixed for _, s, _ in going_on])
-        for half, stream, chunks in going_on:
+                continuing.append((half, stream, chunks))
+        ops.joint_attention([s.qkv for s in streams], [s.mixed for _, s, _ in continuing])
+        for half, stream, chunks in continuing:
             if half.second:  # it reads the block's input, so it starts before the first is added
                 self._project(half.second, stream, *chunks[6:8])
             self._add(stream.mixed, half.attention.out, chunks[2], stream)
@@ -124,11 +139,9 @@ class Mmdit:
             ops.gelu(stream.inner.flatten(0, 1))
             self._add(stream.inner, half.mlp[1], chunks[5], stream)
 
-    def _modulation(
-        self, summary: Tensor, weight: Weight, count: int, to: Stream
-    ) -> Sequence[Tensor]:
-        out = to.modulation[:, : count * summary.shape[1]]
-        self._ops.linear(summary, weight, out)
+    def _modulation(self, temb: Tensor, weight: Weight, count: int, to: Stream) -> Sequence[Tensor]:
+        out = to.modulation[:, : count * temb.shape[1]]
+        self._ops.linear(temb, weight, out)
         return out.chunk(count, 1)  # each [images, width]
 
     def _project(self, attention: Attention, stream: Stream, shift: Tensor, gain: Tensor) -> None:

@@ -4,7 +4,7 @@ import diffusers as d
 import pytest
 import torch
 
-from latentgate_models.image.native.mmdit import Mmdit
+from latentgate_models.image.families.mmdit import Mmdit
 
 
 def network(head_dim, dtype=torch.float32, **options):

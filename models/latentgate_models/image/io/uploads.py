@@ -1,43 +1,18 @@
 """Reads an uploaded file as a viewer would show it."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from latentgate_models.contract import RequestError
-
-FORMATS = ("PNG", "JPEG", "WEBP")
-MAX_UPLOAD_PIXELS = 52_000_000  # a phone camera's
-
-
-def check_upload(data: bytes, param: str) -> None:
-    """Finds what is wrong with a file's header and checksums, without decoding it."""
-    with _opened(data, param) as image:
-        image.verify()
+from latentgate_models.contract.image_limits import open_upload
 
 
 def read_upload(data: bytes, param: str) -> Image.Image:
     """An upright sRGB image with alpha."""
-    with _opened(data, param) as image:
+    with open_upload(data, param) as image:
         return _as_shown(ImageOps.exif_transpose(image))
-
-
-@contextmanager
-def _opened(data: bytes, param: str) -> Iterator[Image.Image]:
-    try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MAX_UPLOAD_PIXELS:
-            raise Image.DecompressionBombError
-        yield image
-    except Image.DecompressionBombError:
-        message = f"{param} has more than {MAX_UPLOAD_PIXELS} pixels. Scale it down."
-        raise RequestError(message, param, status=413) from None
-    except Exception:  # each of Pillow's decoders fails in its own way
-        message = f"{param} is damaged, or is not an image. Send a whole PNG, JPEG or WebP file."
-        raise RequestError(message, param) from None
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

@@ -10,8 +10,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 from torch import Tensor
 
 from latentgate_models.contract import RequestError
-from latentgate_models.contract.image import Format
-from latentgate_models.image.sizes import Size, spell
+from latentgate_models.contract.image import Format, Size, format_size
 
 SETTINGS_KEY = "latentgate"
 
@@ -27,7 +26,8 @@ def to_repaint(mask: Image.Image, image: Image.Image, size: Size) -> Tensor:
     """[1, height, width]: 1 where the mask is transparent, and 0 where it is opaque."""
     if mask.size != image.size:
         raise RequestError(
-            f"mask is {spell(mask.size)} but image is {spell(image.size)}. Make them one size.",
+            f"mask is {format_size(mask.size)} but image is {format_size(image.size)}. "
+            "Make them one size.",
             "mask",
         )
     alpha = np.array(ImageOps.fit(mask.getchannel("A"), size, Image.Resampling.BOX))

@@ -1,4 +1,4 @@
-from latentgate_models.image.engine import load_image_engine
+from latentgate_models.image.load import load_image_engine
 from latentgate_models.loader.hub import DEMO
 from tests.image.drawing import distance, draw, job, pictures, pixels, run
 

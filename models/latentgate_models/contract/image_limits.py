@@ -1,14 +1,24 @@
-"""The checks that need no model, so that a gateway can refuse a request without queueing it."""
+"""The limits of image requests. They need no model, so a gateway refuses without queueing."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from PIL import Image
 
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.image import ImageRequest
-from latentgate_models.image.uploads import check_upload
 
 MAX_IMAGES = 16
 MAX_PARTIAL_IMAGES = 3
 MAX_STEPS = 1000
 MAX_SCALE = 100  # of either guidance, and of the shift
 MAX_CHARACTERS = 32_000
+# A size is checked with the model, so that its refusal can name the nearest valid one.
+MAX_SIDE = 4096
+MAX_PIXELS = 2048 * 2048
+MAX_UPLOAD_PIXELS = 52_000_000  # a phone camera's
+UPLOAD_FORMATS = ("PNG", "JPEG", "WEBP")
 
 
 def check_limits(request: ImageRequest) -> None:
@@ -35,4 +45,21 @@ def check_limits(request: ImageRequest) -> None:
             raise RequestError(f"{param} belongs to an edit. Send an image with it.", param)
     for param, upload in (("image", request.image), ("mask", request.mask)):
         if upload is not None:
-            check_upload(upload, param)
+            with open_upload(upload, param) as image:
+                image.verify()  # the header and checksums, without decoding
+
+
+@contextmanager
+def open_upload(data: bytes, param: str) -> Iterator[Image.Image]:
+    """Refuses a file that is too large, or that fails while it is open."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=UPLOAD_FORMATS)
+        if image.width * image.height > MAX_UPLOAD_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
+    except Image.DecompressionBombError:
+        message = f"{param} has more than {MAX_UPLOAD_PIXELS} pixels. Scale it down."
+        raise RequestError(message, param, status=413) from None
+    except Exception:  # each of Pillow's decoders fails in its own way
+        message = f"{param} is damaged, or is not an image. Send a whole PNG, JPEG or WebP file."
+        raise RequestError(message, param) from None

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentgate_models.contract import LoadError
-from latentgate_models.image.denoiser import CLEAN, Level, Prediction
-from latentgate_models.image.scheduler_config import (
+from latentgate_models.image.sampling.prediction import NOISE_FREE, NoiseLevel, PredictionType
+from latentgate_models.image.sampling.scheduler_config import (
     BETAS,
     DIFFUSION_OPTIONS,
     FLOW_OPTIONS,
@@ -20,7 +20,11 @@ from latentgate_models.image.scheduler_config import (
 
 Shift = Callable[[int, int], float]  # (image tokens, steps) -> S
 
-PREDICTIONS: dict[str, Prediction] = {"epsilon": "noise", "v_prediction": "v", "sample": "clean"}
+PREDICTION_TYPES: dict[str, PredictionType] = {
+    "epsilon": "noise",
+    "v_prediction": "v",
+    "sample": "denoised",
+}
 # The sampler that stands in for each of diffusers' variance-preserving schedulers.
 SAMPLER_OF = {
     "DDPMScheduler": "ddpm",
@@ -42,39 +46,39 @@ FLOW_SAMPLER_OF = {
 
 
 @dataclass(frozen=True)
-class Path:
-    """One image's levels, and the choices that its checkpoint makes for samplers."""
+class Timesteps:
+    """One image's noise levels, and the choices that its checkpoint makes for samplers."""
 
-    levels: tuple[Level, ...]  # one more than there are steps
-    spread: float = 1.0  # standard deviation of x at the first level
-    clip: float | None = None  # DDPM and DDIM bound the clean estimate by this
-    wide: bool = False  # DDPM adds the forward step's variance, not the posterior's
+    levels: tuple[NoiseLevel, ...]  # one more than there are steps
+    init_noise_sigma: float = 1.0  # standard deviation of x at the first level
+    clip_sample_range: float | None = None  # DDPM and DDIM bound the denoised image by this
+    large_variance: bool = False  # DDPM adds the forward step's variance, not the posterior's
 
 
 @dataclass(frozen=True)
 class Flow:
-    """The straight path: α = 1 − t and σ = t."""
+    """Rectified flow: α = 1 − t and σ = t."""
 
     shift: Shift = lambda tokens, steps: 1.0
     last: float | None = None  # the last t before shifting, or None for 1 / steps
-    prediction: Prediction = "velocity"
+    prediction_type: PredictionType = "velocity"
     sampler: str = "euler"
 
-    def path(self, steps: int, sampler: str, shift: float = 1.0) -> Path:
+    def timesteps(self, steps: int, sampler: str, shift: float = 1.0) -> Timesteps:
         t = shifted(np.linspace(1, self.last or 1 / steps, steps), shift)
-        return Path((*(Level(1 - s, s, 1000 * s) for s in t.tolist()), CLEAN))
+        return Timesteps((*(NoiseLevel(1 - s, s, 1000 * s) for s in t.tolist()), NOISE_FREE))
 
 
 @dataclass(frozen=True)
 class VariancePreserving:
-    """DDPM's chain, α² + σ² = 1. Each sampler visits the times that its diffusers twin does."""
+    """DDPM's chain, α² + σ² = 1. Each sampler visits the times that diffusers' scheduler does."""
 
     ratios: NDArray[np.float64]  # σ / α at each training time
     config: Config = field(default_factory=dict)
-    prediction: Prediction = "noise"
+    prediction_type: PredictionType = "noise"
     sampler: str = "ddpm"
 
-    def path(self, steps: int, sampler: str) -> Path:
+    def timesteps(self, steps: int, sampler: str) -> Timesteps:
         config, table = self.config, np.arange(len(self.ratios))
         sampler = sampler.removesuffix("_sde")
         if sampler == "ddpm" and config.get("_class_name") == "EulerAncestralDiscreteScheduler":
@@ -92,11 +96,15 @@ class VariancePreserving:
             times = times.round() if sampler == "dpmpp_2m" else times
         levels = list(map(_preserving, ratios.tolist(), times.tolist()))
         short = sampler == "ddim" and not config.get("set_alpha_to_one", True)
-        return Path(
-            (*levels, _preserving(float(self.ratios[0]), 0) if short else CLEAN),
-            spread=levels[0].sigma if sampler in ("euler", "heun") and spacing != "leading" else 1,
-            clip=config.get("clip_sample_range", 1.0) if config.get("clip_sample") else None,
-            wide=config.get("variance_type") == "fixed_large",
+        return Timesteps(
+            (*levels, _preserving(float(self.ratios[0]), 0) if short else NOISE_FREE),
+            init_noise_sigma=levels[0].sigma
+            if sampler in ("euler", "heun") and spacing != "leading"
+            else 1,
+            clip_sample_range=config.get("clip_sample_range", 1.0)
+            if config.get("clip_sample")
+            else None,
+            large_variance=config.get("variance_type") == "fixed_large",
         )
 
     def _times(self, steps: int, spacing: str, sampler: str) -> NDArray[np.float64]:
@@ -119,12 +127,14 @@ class VarianceExploding:
 
     sigma_min: float
     sigma_max: float
-    prediction: Prediction = "score"
+    prediction_type: PredictionType = "score"
     sampler: str = "euler_maruyama"
 
-    def path(self, steps: int, sampler: str) -> Path:
+    def timesteps(self, steps: int, sampler: str) -> Timesteps:
         sigmas = np.geomspace(self.sigma_max, self.sigma_min, steps).tolist()
-        return Path((*(Level(1.0, σ, σ) for σ in sigmas), CLEAN), spread=self.sigma_max)
+        return Timesteps(
+            (*(NoiseLevel(1.0, σ, σ) for σ in sigmas), NOISE_FREE), init_noise_sigma=self.sigma_max
+        )
 
 
 Schedule = Flow | VariancePreserving | VarianceExploding
@@ -170,10 +180,10 @@ def read_diffusion(config: Config) -> VariancePreserving:
     signal = alphas.double().numpy().clip(min=2.0**-24)  # zero SNR has no finite σ/α
     # The file's other keys stay, for a request that picks the sampler that they belong to.
     config = {**config, "clip_sample": options.get("clip_sample", False)}
-    prediction = PREDICTIONS[options["prediction_type"]]
-    return VariancePreserving(np.sqrt(1 / signal - 1), config, prediction, sampler)
+    prediction_type = PREDICTION_TYPES[options["prediction_type"]]
+    return VariancePreserving(np.sqrt(1 / signal - 1), config, prediction_type, sampler)
 
 
-def _preserving(ratio: float, time: float) -> Level:
+def _preserving(ratio: float, time: float) -> NoiseLevel:
     alpha = 1 / math.hypot(1, ratio)
-    return Level(alpha, ratio * alpha, time)
+    return NoiseLevel(alpha, ratio * alpha, time)

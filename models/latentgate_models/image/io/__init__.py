@@ -1,0 +1,1 @@
+"""From requests and uploads to tensors, and from tensors to image files."""
