@@ -162,7 +162,7 @@ def test_a_scheduler_file_means_what_it_does_to_diffusers(
     torch.randn(4, 16, 16, generator=generator)
     monkeypatch.setattr(
         samplers,
-        "fresh_noise",
+        "step_noise",
         lambda seed, draw, like: torch.randn(like.shape, generator=generator),
     )
     assert distance(draw(load_image_engine(folder), PROMPT, num_inference_steps=5), theirs) <= 1

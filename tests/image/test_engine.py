@@ -150,7 +150,7 @@ def test_a_png_says_how_it_was_made_unless_told_not_to(engine):
 @pytest.mark.parametrize(("name", "limit"), [("sd3", 77), ("sd3.5", 256), ("klein", 512)])
 def test_the_encoder_with_the_most_room_sets_the_prompts_limit(family, name, limit):
     engine, quick = family(name).engine, {"size": (8, 8), "num_inference_steps": 1}
-    longest = "x" * (limit - engine.family.fit("x").tokens + 1)  # a token for each letter
+    longest = "x" * (limit - engine.family.truncate("x").tokens + 1)  # a token for each letter
     (fits,) = run(engine, job(longest, **quick))
     assert (fits[0].truncated, fits[-1].input_tokens) == (None, limit)
     with pytest.raises(RequestError, match=f"{limit + 1} tokens.* reads {limit}"):

@@ -36,7 +36,7 @@ def test_cifar_matches_diffusers_schedulers(cifar, monkeypatch, sampler, kind):
     generator = torch.Generator().manual_seed(7)
     torch.randn(3, 32, 32, generator=generator)
     monkeypatch.setattr(
-        samplers, "fresh_noise", lambda *_: torch.randn(3, 32, 32, generator=generator)
+        samplers, "step_noise", lambda *_: torch.randn(3, 32, 32, generator=generator)
     )
     assert distance(draw(cifar, sampler=sampler, num_inference_steps=10), theirs) <= 1
 
