@@ -86,8 +86,8 @@ def ceilings(bench: Bench) -> None:
     b = torch.empty_like(a)
     copy = bench.seconds(lambda _: [b.copy_(a) for _ in range(8)], 5) / 8
     bench.note("copy, TB/s", 2 * a.nbytes / copy / 1e12)  # read and written
-    product = bench.seconds(lambda _: [torch.mm(x, a[0].T, out=b[0]) for x in a], 5) / len(a)
-    bench.note("matmul, TFLOP/s", 2 * side**3 / product / 1e12)
+    matmul = bench.seconds(lambda _: [torch.mm(x, a[0].T, out=b[0]) for x in a], 5) / len(a)
+    bench.note("matmul, TFLOP/s", 2 * side**3 / matmul / 1e12)
 
 
 def report(figures: dict[str, float]) -> None:

@@ -1,4 +1,4 @@
-"""The text parts of `benchmarks.gpu`. Tokens are drawn at temperature 1, with no speculation."""
+"""The text parts of `benchmarks.gpu`. Tokens are sampled at temperature 1, with no speculation."""
 
 import gc
 import time
@@ -34,17 +34,19 @@ SHAPES = {
     "1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
-WARM = Sampling(temperature=1.0)
+SAMPLING = Sampling(temperature=1.0)
 TRIED: list[dict[str, Any]] = [{"use_cuda_graph": False}, {}]  # of transformers' settings
 
 
 class Load(NamedTuple):
     requests: int
-    given: int  # tokens in a prompt
-    written: int
+    input_len: int
+    output_len: int
 
     def prompts(self, number: int) -> list[list[int]]:
-        return [random_tokens(self.given, number * self.requests + i) for i in range(self.requests)]
+        return [
+            random_tokens(self.input_len, number * self.requests + i) for i in range(self.requests)
+        ]
 
 
 def load_of(bench: Bench) -> Load:
@@ -68,7 +70,7 @@ def save(bench: Bench, name: str) -> Any:
 def check(engine: Any, model: Any, load: Load) -> None:
     """Against transformers. An error in the logic would move a logprob by about their spread."""
     for options in {"logprobs": 0}, {}:  # steps overlap only in the second
-        prompts = [random_tokens(n, 10**6 + n + len(options)) for n in (3, 20, load.given + 50)]
+        prompts = [random_tokens(n, 10**6 + n + len(options)) for n in (3, 20, load.input_len + 50)]
         logs = run(engine, *(job(str(i), each, 16, **options) for i, each in enumerate(prompts)))
         for prompt, log in zip(prompts, logs, strict=True):
             theirs = logprobs(model, prompt, tokens_of(log))  # [16, vocabulary]
@@ -86,7 +88,7 @@ def engine(bench: Bench, name: str) -> None:
         from latentgate_models.ops.cuda.backend import CudaOps as Ops
     ops = Ops()
     usual = Limits.usual(ops)
-    limits = Limits(None, 16 * load.given + 64, usual.max_sequences, usual.step_tokens)
+    limits = Limits(None, 16 * load.input_len + 64, usual.max_sequences, usual.step_tokens)
     began = time.perf_counter()
     ours = load_text_engine(bench.folder, ops, limits, speculate=False)
     bench.note(f"{name} start, s", time.perf_counter() - began)
@@ -96,21 +98,23 @@ def engine(bench: Bench, name: str) -> None:
     def seconds(work: Load) -> float:
         def generate(number: int) -> None:
             prompts = enumerate(work.prompts(number))
-            logs = run(ours, *(job(str(i), p, work.written, WARM, seed=i) for i, p in prompts))
-            assert all(log[-1].output_tokens == work.written for log in logs)
+            logs = run(
+                ours, *(job(str(i), p, work.output_len, SAMPLING, seed=i) for i, p in prompts)
+            )
+            assert all(log[-1].output_tokens == work.output_len for log in logs)
 
         return bench.seconds(generate)
 
     body, head = sum(map(torch.numel, model.model.layers.parameters())), model.lm_head.weight
-    rate = load.written / seconds(Load(1, 8, load.written))
+    rate = load.output_len / seconds(Load(1, 8, load.output_len))
     bench.note(f"{name} one stream, tokens/s", rate)
     bench.note(f"{name} one stream, TB/s", rate * (body * head.itemsize + head.nbytes) / 1e12)
-    long = Load(1, 16 * load.given, 1)
-    bench.note(f"{name} first token after {long.given}, s", seconds(long))
+    long = Load(1, 16 * load.input_len, 1)
+    bench.note(f"{name} first token after {long.input_len}, s", seconds(long))
     rate = load.requests / seconds(load)
-    flops = 2 * body * (load.given + load.written - 1) + 2 * head.numel() * load.written
-    bench.note(f"{name} batch, tokens/s", rate * load.written)
-    bench.note(f"{name} batch, TFLOP/s", rate * flops / 1e12)  # of the weights' products alone
+    flops = 2 * body * (load.input_len + load.output_len - 1) + 2 * head.numel() * load.output_len
+    bench.note(f"{name} batch, tokens/s", rate * load.output_len)
+    bench.note(f"{name} batch, TFLOP/s", rate * flops / 1e12)  # of the weights' matmuls alone
 
 
 def builtin_flash(module: Any, *qkv: Any, scaling: float, **batch: Any) -> tuple[Any, None]:
@@ -130,7 +134,7 @@ def baseline(bench: Bench, name: str) -> None:
         transformers.AttentionInterface.register("builtin_flash", builtin_flash)
         model.config._attn_implementation = "builtin_flash"
     sampling = transformers.GenerationConfig(
-        max_new_tokens=load.written, do_sample=True, top_k=0, eos_token_id=-1
+        max_new_tokens=load.output_len, do_sample=True, top_k=0, eos_token_id=-1
     )
     for settings in [{"num_blocks": 64, "max_batch_tokens": 64}] if bench.tiny else TRIED:
         config = transformers.ContinuousBatchingConfig(
@@ -141,14 +145,14 @@ def baseline(bench: Bench, name: str) -> None:
         ) as manager:
 
             def generate(prompts: list[list[int]], manager: Any = manager) -> None:
-                manager.add_requests(prompts, max_new_tokens=load.written)
+                manager.add_requests(prompts, max_new_tokens=load.output_len)
                 for _ in prompts:
                     result = manager.get_result(timeout=300)
-                    assert result and len(result.generated_tokens) == load.written, result
+                    assert result and len(result.generated_tokens) == load.output_len, result
 
             generate(load.prompts(1)[:2])
             seconds = bench.seconds(lambda number: generate(load.prompts(number)), rounds=1)
-        rate = load.requests * load.written / seconds
+        rate = load.requests * load.output_len / seconds
         print(f"with {settings}: {rate:.0f} tokens/s")
         bench.note(f"{name} transformers, tokens/s", best := max(best, rate))
         gc.collect()
@@ -171,8 +175,8 @@ def http(bench: Bench, name: str) -> None:
     torch.cuda.empty_cache()
     load, words = load_of(bench), prose()
     workloads = {
-        "single": Workload(1, 3, 2, load.written),
-        "batch": Workload(load.requests, load.requests, load.given // 6, load.written),
+        "single": Workload(1, 3, 2, load.output_len),
+        "batch": Workload(load.requests, load.requests, load.input_len // 6, load.output_len),
     }  # a token is a byte, and a word about six
     with temporary_cluster() as cluster:
         device = "cpu" if bench.tiny else "cuda:0"

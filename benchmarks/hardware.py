@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from latentgate_models.ops.cpu.backend import usable_cores
 from latentgate_models.ops.cpu.vector import HAS_BF16, LANES, VECTOR, emit_dot, fma, splat, total
 
-CORES, TURNS = usable_cores(), 10_000_000
+CORES, ITERATIONS = usable_cores(), 10_000_000
 
 
 @intrinsic
@@ -30,13 +30,13 @@ def rate(op: Any) -> float:
         a, b, c, d, e = x, x + 1, x + 2, x + 3, x + 4
         f, g, h, i, j = a + 5, b + 5, c + 5, d + 5, e + 5
         k, m, n, p, q = f + 5, g + 5, h + 5, i + 5, j + 5
-        for _ in range(TURNS):
+        for _ in range(ITERATIONS):
             a, b, c, d, e = op(x, x, a), op(x, x, b), op(x, x, c), op(x, x, d), op(x, x, e)
             f, g, h, i, j = op(x, x, f), op(x, x, g), op(x, x, h), op(x, x, i), op(x, x, j)
             k, m, n, p, q = op(x, x, k), op(x, x, m), op(x, x, n), op(x, x, p), op(x, x, q)
         return total(a + b + c + d + e + f + g + h + i + j + k + m + n + p + q)
 
-    return CORES * TURNS * 15 / seconds(multiply, [0.1] * CORES)
+    return CORES * ITERATIONS * 15 / seconds(multiply, [0.1] * CORES)
 
 
 @numba.njit(nogil=True)

@@ -1,14 +1,17 @@
 """Which worker gets which device."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from latentgate import supervisor
 from latentgate.settings import EngineSettings
-from latentgate.supervisor import seats
+from latentgate.supervisor import placements
 from latentgate.worker import engines
 from latentgate_models.contract import LoadError
 from latentgate_models.ops.cuda.memory import spare_bytes
+from tests.ops.backends import ON_GPU
 
 
 @pytest.mark.parametrize(
@@ -22,13 +25,30 @@ from latentgate_models.ops.cuda.memory import spare_bytes
         (3, "cpu", [("a", "cpu", 0.5), ("b", "cpu", 0.5)]),
     ],
 )
-def test_seats(monkeypatch, gpus, device, expected):
+def test_placements(monkeypatch, gpus, device, expected):
     monkeypatch.setattr(supervisor, "count_gpus", lambda: gpus)
-    assert seats(["a", "b"], device) == expected
+    assert placements(["a", "b"], device) == expected
 
 
-def test_the_driver_and_torch_count_alike():
-    assert supervisor.count_gpus() == torch.cuda.device_count()
+@pytest.mark.parametrize("_", [ON_GPU])
+def test_the_driver_and_torch_count_alike(_):
+    assert supervisor.count_gpus() == torch.cuda.device_count() > 0
+
+
+@pytest.mark.parametrize(
+    ("build", "init_error", "expected"),
+    [("2.11+cu128", 0, 3), ("2.11+cpu", 0, 0), ("2.11", 100, 0)],
+)
+def test_gpus_count_only_if_the_driver_starts_and_torch_can_use_them(
+    monkeypatch, build, init_error, expected
+):
+    driver = SimpleNamespace(
+        cuInit=lambda flags: init_error,
+        cuDeviceGetCount=lambda count: setattr(count._obj, "value", 3),
+    )
+    monkeypatch.setattr(supervisor.ctypes, "CDLL", {"libcuda.so.1": driver}.get)
+    monkeypatch.setattr(supervisor, "version", {"torch": build}.get)
+    assert supervisor.count_gpus() == expected
 
 
 def test_serve_starts_a_worker_on_every_gpu(cluster):

@@ -29,7 +29,7 @@ def make(name):
     if name == "gpu":
         return CudaOps()
     attention.PROGRAMS = 12  # each costs the interpreter milliseconds
-    ops = CudaOps("cpu", torch.float32)  # the interpreter has no bf16 products
+    ops = CudaOps("cpu", torch.float32)  # the interpreter has no bf16 matmuls
     ops.capture_batches = lambda *_: []  # they would take it minutes
     return ops
 

@@ -65,24 +65,26 @@ def qkv(length, heads, kv_heads, head_dim, ops=reference):
     return [randn(2 * length, n, head_dim, ops=ops) for n in (heads, kv_heads, kv_heads)]
 
 
-def attend(ops, q, k, v, how, cuts):
+def attend(ops, q, k, v, config, cuts):
     """Two sequences share the rows; each is fed in the chunks that `cuts` gives."""
     length, out = len(q) // 2, poisoned(ops, *q.shape)
-    how = how if how.sinks is None else replace(how, sinks=put(ops, how.sinks))
+    config = config if config.sinks is None else replace(config, sinks=put(ops, config.sinks))
     count = math.ceil(length / ops.block_size)
-    pages = ops.kv_cache(1, 2 * count, *k.shape[1:])[0]
-    pages.fill_(torch.nan if pages.is_floating_point() else -1)  # a pair of NaNs
+    kv_cache = ops.kv_cache(1, 2 * count, *k.shape[1:])[0]
+    kv_cache.fill_(torch.nan if kv_cache.is_floating_point() else -1)  # a pair of NaNs
     tables = np.random.default_rng(0).permutation(2 * count).reshape(2, -1).tolist()
     for start, end in zip([0, *cuts], [*cuts, length], strict=True):
         rows = [*range(start, end), *range(length + start, length + end)]
         batch = ops.batch([Span([0] * (end - start), start, table, 0) for table in tables])
         result = poisoned(ops, *q[rows].shape)
-        ops.attention(*(put(ops, each[rows]) for each in (q, k, v)), pages, batch, how, result)
+        ops.attention(
+            *(put(ops, each[rows]) for each in (q, k, v)), kv_cache, batch, config, result
+        )
         out[rows] = result
     return out
 
 
-def mixture(rows, width=24):
+def moe_inputs(rows, width=24):
     """Inputs, what they are added to, and five experts. The router's scores are whole numbers
     plus a fraction for each expert, so they are exact in bf16 and never tie."""
     x, router = torch.randint(-1, 2, (rows, width)).float(), torch.randint(-1, 2, (5, width)) * 1.0
@@ -91,7 +93,7 @@ def mixture(rows, width=24):
     return x, randn(rows, width), weights
 
 
-def mix(ops, x, start, weights, normalize):
+def moe(ops, x, start, weights, normalize):
     out = put(ops, start)
     ops.experts(put(ops, x), Experts(*map(ops.pack, weights), 5, 3, normalize), out)
     return out

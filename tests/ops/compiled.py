@@ -20,15 +20,15 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype)
 
 
-def attention(ops, heads, kv_heads, head_dim, how, *batches):
-    pages = ops.kv_cache(1, 1, kv_heads, head_dim)[0]
+def attention(ops, heads, kv_heads, head_dim, config, *batches):
+    kv_cache = ops.kv_cache(1, 1, kv_heads, head_dim)[0]
     for lengths in batches:
         batch = ops.batch([Span([0] * length, 0, [0], 1) for length in lengths])
         qkv = empty(batch.rows, heads + 2 * kv_heads, head_dim)
         q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
         ops.norm(q, empty(head_dim, dtype=torch.float32), 1e-5, q)
         ops.rotary(qkv[:, :-kv_heads], empty(64, 2, head_dim // 2, dtype=torch.float32), batch)
-        ops.attention(q, k, v, pages, batch, how, empty(*q.shape))
+        ops.attention(q, k, v, kv_cache, batch, config, empty(*q.shape))
 
 
 def launch_all():

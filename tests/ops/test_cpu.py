@@ -23,8 +23,8 @@ from tests.ops.cases import (
     attend,
     check_linear,
     linear,
-    mix,
-    mixture,
+    moe,
+    moe_inputs,
     qkv,
     reference,
 )
@@ -58,8 +58,8 @@ def test_a_row_has_the_same_bits_in_any_batch(ops, depth):
 
 
 @pytest.mark.parametrize("depth", [256, 258, 580, 3072])
-def test_deep_products_keep_float32_precision_at_any_scale(depth):
-    """With AVX-512, these are Winograd's products."""
+def test_deep_matmuls_keep_float32_precision_at_any_scale(depth):
+    """With AVX-512, these use Winograd's inner product."""
     x, weight = torch.randn(21, depth), torch.randn(70, depth)
     x[1, 5], x[2], x[3], weight[1, 4], weight[2] = 3000, x[2].abs(), 0, 100, 0
     x *= torch.logspace(-8, 8, 21)[:, None]
@@ -88,10 +88,10 @@ def test_bf16_rounds_both_factors_and_nothing_else(rows, columns, depth):
 
 
 @NEEDS_BF16
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "how"), ATTENTIONS)
-def test_bf16_attention_is_close_in_half_the_memory(heads, kv_heads, head_dim, how):
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "config"), ATTENTIONS)
+def test_bf16_attention_is_close_in_half_the_memory(heads, kv_heads, head_dim, config):
     ops, inputs = CpuOps(2, "bf16"), qkv(600, heads, kv_heads, head_dim)
-    ours, expected = attend(ops, *inputs, how, CUTS), attend(reference, *inputs, how, [])
+    ours, expected = attend(ops, *inputs, config, CUTS), attend(reference, *inputs, config, [])
     assert ((ours - expected).norm(dim=(1, 2)) <= 0.03 * expected.norm(dim=(1, 2))).all()
     assert 2 * ops.kv_cache(1, 1, 1, head_dim).nbytes == cpu.kv_cache(1, 1, 1, head_dim).nbytes
 
@@ -109,23 +109,23 @@ def test_int8_weights_are_within_half_a_step():
     assert ((ops.embed(list(range(70)), ops.pack(weight)) - weight).abs() <= half_step).all()
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "how"), ATTENTIONS)
-def test_attention_ignores_chunking(ops, heads, kv_heads, head_dim, how):
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "config"), ATTENTIONS)
+def test_attention_ignores_chunking(ops, heads, kv_heads, head_dim, config):
     inputs = qkv(600, heads, kv_heads, head_dim)
-    assert torch.equal(attend(ops, *inputs, how, CUTS), attend(ops, *inputs, how, []))
+    assert torch.equal(attend(ops, *inputs, config, CUTS), attend(ops, *inputs, config, []))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "how"), ATTENTIONS)
-def test_attention_is_the_same_when_spans_read_shared_pages_together(
-    ops, heads, kv_heads, head_dim, how
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "config"), ATTENTIONS)
+def test_attention_is_the_same_when_spans_read_shared_blocks_together(
+    ops, heads, kv_heads, head_dim, config
 ):
     size, shared = ops.block_size, [512, 512, 256, 512, 512, 768, 768, 256, 0]
     starts, counts = [700, 767, 300, 512, 1030, 800, 769, 511, 400], [1, 2, 1, 1, 1, 1, 3, 1, 1]
-    each, pages = 1056 // size, ops.kv_cache(1, 10 * 1056 // size, kv_heads, head_dim)[0]
+    each, kv_cache = 1056 // size, ops.kv_cache(1, 10 * 1056 // size, kv_heads, head_dim)[0]
 
     def run(spans, inputs):
         out = torch.empty_like(inputs[0])
-        ops.attention(*inputs, pages, ops.batch(spans), how, out)
+        ops.attention(*inputs, kv_cache, ops.batch(spans), config, out)
         return out
 
     for i in range(10):
@@ -140,15 +140,15 @@ def test_attention_is_the_same_when_spans_read_shared_pages_together(
     inputs = qkv(sum(counts) // 2, heads, kv_heads, head_dim)
     parts = zip(spans, *(x.split(counts) for x in inputs), strict=True)
     alone = torch.cat([run([span], own) for span, *own in parts])
-    assert len(ops.batch(spans).plan.pieces) < len(spans)
+    assert len(ops.batch(spans).plan.q_tiles) < len(spans)
     assert torch.equal(run(spans, inputs), alone)
 
 
 @pytest.mark.parametrize("normalize", [True, False])
 def test_experts_ignore_their_batch(ops, normalize):
-    x, start, weights = mixture(300)
-    together = mix(ops, x, start, weights, normalize)
-    assert torch.equal(together[9:10], mix(ops, x[9:10], start[9:10], weights, normalize))
+    x, start, weights = moe_inputs(300)
+    together = moe(ops, x, start, weights, normalize)
+    assert torch.equal(together[9:10], moe(ops, x[9:10], start[9:10], weights, normalize))
 
 
 def test_a_replay_reads_new_values_without_running_python():

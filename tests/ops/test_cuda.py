@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latentgate_models.ops import SamplingRow, Span, cuda
-from latentgate_models.ops.cuda import graphs, planning
+from latentgate_models.ops.cuda import graph_capture, planning
 from latentgate_models.ops.reference import ReferenceOps
 from tests.ops import backends
 from tests.ops.cases import assert_close, put, randn
@@ -39,12 +39,12 @@ def test_every_kernel_compiles_for_an_h100_and_an_a10(arch, shared):
     jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
     assert {kernel["name"] for kernel in kernels} == {n for n in jitted if f" {n}[" in source}
     assert all(kernel["built"] and kernel["shared"] <= shared for kernel in kernels)
-    assert all(k["tensor_cores"] for k in kernels if k["name"] in ("_attend", "_product"))
+    assert all(k["tensor_cores"] for k in kernels if k["name"] in ("_attend", "_grouped_matmul"))
 
 
 def spans_of(lengths):
     return [
-        Span([0] * length, 7 * i, [100 * i + page for page in range(20)], min(length, i % 3))
+        Span([0] * length, 7 * i, [100 * i + block for block in range(20)], min(length, i % 3))
         for i, length in enumerate(lengths)
     ]
 
@@ -55,63 +55,63 @@ LENGTHS = st.lists(st.sampled_from([1, 1, 1, 2, 16, 17, 64, 65, 300]), min_size=
 @given(LENGTHS)
 def test_a_plan_covers_each_row_once_and_padding_touches_nothing(lengths):
     reference, spans = ReferenceOps(), spans_of(lengths)
-    reference.block_size = planning.PAGE
+    reference.block_size = planning.BLOCK_SIZE
     ours, expected = planner.batch(spans), reference.batch(spans)
     assert ours.positions.tolist() == expected.positions.tolist()
     assert ours.outputs.tolist() == expected.outputs.tolist()
     slots = [s for rows, own in expected.plan for s in own[expected.positions[rows]].tolist()]
     assert ours.plan.slots.tolist() == slots + [-1] * (ours.padded.rows - ours.rows)
-    tiles = torch.cat([ours.plan.singles, ours.plan.blocks]).view(-1, 4).tolist()
+    tiles = torch.cat([ours.plan.decode_tiles, ours.plan.prefill_tiles]).view(-1, 4).tolist()
     reached = sorted(
-        (row + i, int(ours.plan.tables[table + page]) * planning.PAGE + within)
+        (row + i, int(ours.plan.block_tables[table + block]) * planning.BLOCK_SIZE + within)
         for row, count, start, table in tiles
         for i in range(count)
-        for page, within in [divmod(start + i, planning.PAGE)]
+        for block, within in [divmod(start + i, planning.BLOCK_SIZE)]
     )
     assert reached == list(enumerate(slots))
     assert ours.padded.rows <= 1 << (ours.rows - 1).bit_length()
 
 
 def layout(batch):
-    *sized, tables = batch.positions, batch.outputs, *batch.plan
-    return [(part.storage_offset(), len(part)) for part in sized], tables.data_ptr()
+    *sized, block_tables = batch.positions, batch.outputs, *batch.plan
+    return [(part.storage_offset(), len(part)) for part in sized], block_tables.data_ptr()
 
 
-REHEARSED = {
+CAPTURED = {
     batch.shape: layout(batch)
     for batch in (planner.batch(spans).padded for spans in planning.capture_batches(4096, 8192))
 }
 
 
 @given(LENGTHS)
-def test_a_small_batch_lies_where_a_rehearsed_one_did(lengths):
+def test_a_small_batch_lies_where_a_captured_one_did(lengths):
     batch = planner.batch(spans_of(lengths)).padded
     if sum(lengths) > planning.GRAPH_ROWS:
         assert (batch.shape, batch.rows) == (None, sum(lengths))
     else:
-        assert layout(batch) == REHEARSED[batch.shape]
+        assert layout(batch) == CAPTURED[batch.shape]
 
 
-def test_rehearsals_keep_within_the_limits():
+def test_capture_batches_keep_within_the_limits():
     batches = list(planning.capture_batches(50, context=10))
     assert max(len(span.tokens) for spans in batches for span in spans) <= 10
     assert max(map(len, batches)) == 50
 
 
 def test_buckets_waste_less_than_a_quarter():
-    assert all(n <= graphs.bucket(n) < 1.25 * n for n in range(1, 5000))
-    assert len(set(map(graphs.bucket, range(1, 513)))) == 32
+    assert all(n <= graph_capture.bucket(n) < 1.25 * n for n in range(1, 5000))
+    assert len(set(map(graph_capture.bucket, range(1, 513)))) == 32
 
 
-def test_a_replay_repeats_what_was_recorded_on_new_values(ops):
+def test_a_replay_repeats_what_was_captured_on_new_values(ops):
     x, out, other = (torch.ones(1, 4, device=ops.device, dtype=ops.dtype) for _ in range(3))
     weight = ops.pack(torch.eye(4))
     ops.batch([Span([0], 0, [0], 1)])
-    for _ in range(graphs.SIGHTINGS):
+    for _ in range(graph_capture.WARMUP_RUNS):
         ops.replay("key", lambda: ops.linear(x, weight, out, add=True))
     x.fill_(10)
     ops.replay("key", lambda: other.zero_())
-    assert (out.tolist(), other.tolist()) == ([[11 + graphs.SIGHTINGS] * 4], [[1] * 4])
+    assert (out.tolist(), other.tolist()) == ([[11 + graph_capture.WARMUP_RUNS] * 4], [[1] * 4])
 
 
 def test_queued_tokens_reach_the_next_embedding(ops):

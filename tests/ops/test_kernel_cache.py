@@ -8,12 +8,12 @@ def fill(task, thread, out):
 """
 RUN = """
 import numpy as np
-from latentgate_models.ops.cpu.compiler import compiled, encode
+from latentgate_models.ops.cpu.runtime.compiler import compiled, encode
 from own.kernels import fill
 out = np.zeros(1, np.int32)
 kind, words = encode(out)
-block, entry = np.array(words), compiled(fill, (kind,))
-entry.ctypes(0, 0, block.ctypes.data)
+args, entry = np.array(words), compiled(fill, (kind,))
+entry.ctypes(0, 0, args.ctypes.data)
 print(out[0], entry.cache_hits)
 """
 

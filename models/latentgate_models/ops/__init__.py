@@ -62,15 +62,15 @@ class Experts:
 class LogitPenalties(NamedTuple):
     """Each listed token's logit is pulled down by the factor `penalty`, then gains `bias`."""
 
-    tokens: np.ndarray  # [edits] int32, no token twice
-    penalty: np.ndarray  # [edits] float32
-    bias: np.ndarray  # [edits] float32
+    tokens: np.ndarray  # [tokens] int32, no token twice
+    penalty: np.ndarray  # [tokens] float32
+    bias: np.ndarray  # [tokens] float32
 
 
 class SamplingRow(NamedTuple):
-    """How to choose a token from one row of logits: edit, mask, heat, then filter in this order.
+    """How to choose a token from one row of logits: penalties, mask, temperature, then filters.
 
-    The token is the one whose share of the remaining mass, in vocabulary order, covers `uniform`.
+    The token is the inverse CDF at `uniform`, over what the filters keep, in vocabulary order.
     """
 
     row: int
@@ -129,7 +129,7 @@ class Ops(Protocol):
     def take(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         """out = x[rows]"""
 
-    def rotary(self, x: Tensor, turns: Tensor, batch: Batch) -> None:
+    def rotary(self, x: Tensor, rope_table: Tensor, batch: Batch) -> None:
         """Rotate the halves of [rows, heads, head_dim] in place by [position, (cos, sin), half]."""
 
     def attention(
@@ -137,26 +137,26 @@ class Ops(Protocol):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        pages: Tensor,
+        kv_cache: Tensor,
         batch: Batch,
-        how: Attention,
+        config: Attention,
         out: Tensor,
     ) -> None:
-        """Store every row's k and v in one layer's `pages`, then attend: [rows, heads, head_dim].
+        """Store each row's k and v in one layer's cache, then attend: [rows, heads, head_dim].
 
-        So a span may read pages that another span of the same batch fills.
+        So a span may read blocks that another span of the same batch fills.
         """
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
         """out += the weighted sum of each row's chosen SwiGLU experts."""
 
-    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> list[int]:
-        """A token for each draw, or -1 where its logits hold NaN or allow nothing."""
+    def sample(self, logits: Tensor, rows: Sequence[SamplingRow]) -> list[int]:
+        """A token for each row, or -1 where its logits hold NaN or allow nothing."""
 
     def logprobs(
         self, logits: Tensor, rows: list[int], tokens: list[int], top: int
     ) -> list[Logprobs]:
-        """The log-probabilities that unedited logits give."""
+        """The log-probabilities that the logits give before penalties and masks."""
 
 
 @runtime_checkable
@@ -164,7 +164,7 @@ class AsyncOps(Ops, Protocol):
     """A back end whose operations run in order on a device, while the caller goes on."""
 
     def capture_batches(self, rows: int, context: int) -> Iterator[list[Span]]:
-        """Batches to run at the start, so that no later one has to be compiled or recorded."""
+        """Batches to run at the start, so that no later one has to be compiled or captured."""
 
-    def sample_async(self, logits: Tensor, draws: Sequence[SamplingRow]) -> Callable[[], list[int]]:
-        """Queue `sample`. Until the next call, `embed` takes `~i` for the token of draw i."""
+    def sample_async(self, logits: Tensor, rows: Sequence[SamplingRow]) -> Callable[[], list[int]]:
+        """Queue `sample`. Until the next call, `embed` takes `~i` for the token of row i."""

@@ -1,6 +1,8 @@
 """A torch module over `Ops.linear`, for the networks of other libraries."""
 
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -23,3 +25,19 @@ class PackedLinear(nn.Module):
         rows = x.reshape(-1, x.shape[-1]).to(out).contiguous()
         self._ops.linear(rows, self._packed, out.view(-1, self.out_features))
         return out
+
+
+def swap_linears(
+    network: nn.Module, select: Callable[[Any], bool], convert: Callable[[Any], nn.Module]
+) -> None:
+    """Replace each layer that `select` accepts by `convert(layer)`. Tied layers stay tied."""
+    converted: dict[tuple[int, int], nn.Module] = {}
+    # Only parents are listed, so that old weights are freed along the way.
+    for parent in [module for module in network.modules() if list(module.children())]:
+        children: list[tuple[str, Any]] = list(parent.named_children())
+        for name, child in children:
+            if select(child):
+                key = child.weight.data_ptr(), 0 if child.bias is None else child.bias.data_ptr()
+                if key not in converted:
+                    converted[key] = convert(child)
+                setattr(parent, name, converted[key])

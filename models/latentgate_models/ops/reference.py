@@ -63,8 +63,8 @@ class ReferenceOps:
     def take(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         out.copy_(x[rows])
 
-    def rotary(self, x: Tensor, turns: Tensor, batch: Batch) -> None:
-        cos, sin = turns[batch.positions, None].unbind(2)  # [rows, 1, half]
+    def rotary(self, x: Tensor, rope_table: Tensor, batch: Batch) -> None:
+        cos, sin = rope_table[batch.positions, None].unbind(2)  # [rows, 1, half]
         first, second = x.chunk(2, -1)
         x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
 
@@ -73,37 +73,40 @@ class ReferenceOps:
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        pages: Tensor,
+        kv_cache: Tensor,
         batch: Batch,
-        how: Attention,
+        config: Attention,
         out: Tensor,
     ) -> None:
-        cache = pages.flatten(0, 1)  # [slots, (k, v), kv_heads, head_dim]
+        cache = kv_cache.flatten(0, 1)  # [slots, (k, v), kv_heads, head_dim]
         for rows, slots in batch.plan:
             cache[slots[batch.positions[rows]]] = torch.stack([k[rows], v[rows]], 1)
         for rows, slots in batch.plan:
             keys, values = cache[slots].repeat_interleave(q.shape[1] // k.shape[1], 2).unbind(1)
-            scores = torch.einsum("qhd,khd->hqk", q[rows], keys).float() * how.scale
-            if how.soft_cap:
-                scores = torch.tanh(scores / how.soft_cap) * how.soft_cap
+            scores = torch.einsum("qhd,khd->hqk", q[rows], keys).float() * config.scale
+            if config.soft_cap:
+                scores = torch.tanh(scores / config.soft_cap) * config.soft_cap
             age = batch.positions[rows, None] - torch.arange(len(slots), device=self.device)
-            scores.masked_fill_((age < 0) | (age >= (how.window or len(slots))), -torch.inf)
+            scores.masked_fill_((age < 0) | (age >= (config.window or len(slots))), -torch.inf)
             total = scores.logsumexp(-1, keepdim=True)
-            if how.sinks is not None:
-                total = total.logaddexp(how.sinks[:, None, None])
+            if config.sinks is not None:
+                total = total.logaddexp(config.sinks[:, None, None])
             out[rows] = torch.einsum("hqk,khd->qhd", (scores - total).exp().to(values), values)
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
-        shares, chosen = route(x, experts)
+        topk_weights, chosen = route(x, experts)
         for expert in chosen.unique().tolist():
             rows, rank = torch.where(chosen == expert)
             inner = _swiglu(functional.linear(x[rows], experts.gate_up[0][expert]))
-            result = functional.linear(inner, experts.down[0][expert]) * shares[rows, rank, None]
+            result = (
+                functional.linear(inner, experts.down[0][expert]) * topk_weights[rows, rank, None]
+            )
             out.index_add_(0, rows, result.to(out))
 
-    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> list[int]:
+    def sample(self, logits: Tensor, rows: Sequence[SamplingRow]) -> list[int]:
         return [
-            _sample(logits[draw.row].to("cpu", torch.float32, copy=True), draw) for draw in draws
+            _sample(logits[params.row].to("cpu", torch.float32, copy=True), params)
+            for params in rows
         ]
 
     def logprobs(
@@ -123,11 +126,15 @@ class ReferenceOps:
 
 def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     """The weight and the number of each row's experts, both [rows, chosen]."""
-    shares, chosen = functional.linear(x, *experts.router).float().softmax(-1).topk(experts.chosen)
-    return shares / shares.sum(-1, keepdim=True) if experts.normalize else shares, chosen
+    topk_weights, chosen = (
+        functional.linear(x, *experts.router).float().softmax(-1).topk(experts.chosen)
+    )
+    return topk_weights / topk_weights.sum(
+        -1, keepdim=True
+    ) if experts.normalize else topk_weights, chosen
 
 
-def edit(logits: Tensor, tokens: Tensor, penalty: Tensor, bias: Tensor) -> None:
+def apply_penalties(logits: Tensor, tokens: Tensor, penalty: Tensor, bias: Tensor) -> None:
     """Apply `LogitPenalties` in place."""
     old = logits[tokens]
     logits[tokens] = torch.where(old > 0, old / penalty, old * penalty) + bias
@@ -138,23 +145,23 @@ def _swiglu(gate_up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
-def _sample(logits: Tensor, draw: SamplingRow) -> int:
-    if draw.penalties:
-        edit(logits, *map(torch.from_numpy, draw.penalties))
-    if draw.allowed is not None:
-        bits = np.unpackbits(draw.allowed.view(np.uint8), count=len(logits), bitorder="little")
+def _sample(logits: Tensor, params: SamplingRow) -> int:
+    if params.penalties:
+        apply_penalties(logits, *map(torch.from_numpy, params.penalties))
+    if params.allowed is not None:
+        bits = np.unpackbits(params.allowed.view(np.uint8), count=len(logits), bitorder="little")
         logits[torch.from_numpy(bits == 0)] = -torch.inf
     if not logits.max().isfinite():
         return -1
-    if draw.temperature == 0:
+    if params.temperature == 0:
         return int(logits.argmax())
-    mass = ((logits - logits.max()).double() / draw.temperature).exp()  # the likeliest has 1
-    if 0 < draw.top_k < len(mass):
-        mass[mass < mass.topk(draw.top_k).values[-1]] = 0
-    if draw.top_p < 1:
+    mass = ((logits - logits.max()).double() / params.temperature).exp()  # the likeliest has 1
+    if 0 < params.top_k < len(mass):
+        mass[mass < mass.topk(params.top_k).values[-1]] = 0
+    if params.top_p < 1:
         falling = mass.sort(descending=True).values
         running = falling.cumsum(0)
-        mass[mass < falling[torch.searchsorted(running, draw.top_p * running[-1])]] = 0
-    mass[mass < draw.min_p] = 0
+        mass[mass < falling[torch.searchsorted(running, params.top_p * running[-1])]] = 0
+    mass[mass < params.min_p] = 0
     running = mass.cumsum(0)
-    return int(torch.searchsorted(running, draw.uniform * running[-1], right=True))
+    return int(torch.searchsorted(running, params.uniform * running[-1], right=True))

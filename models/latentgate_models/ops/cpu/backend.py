@@ -12,26 +12,32 @@ from torch import Tensor
 
 from latentgate_models.contract import LoadError
 from latentgate_models.ops import Attention, Batch, Experts, Logprobs, SamplingRow, Span
-from latentgate_models.ops.cpu import attention, product, routing, rowwise, sampling
-from latentgate_models.ops.cpu.attention import PAGES, PIECE, SHARERS, STRETCH
-from latentgate_models.ops.cpu.compiler import Argument
-from latentgate_models.ops.cpu.memory import Arena, Workspace
+from latentgate_models.ops.cpu.kernels import attention, matmul, moe, rowwise, sampling
+from latentgate_models.ops.cpu.kernels.attention import (
+    KV_TILE,
+    KV_TILE_BLOCKS,
+    Q_TILE,
+    SHARED_PREFIX_ROWS,
+)
 from latentgate_models.ops.cpu.packing import PAIRS, Packed, pack
-from latentgate_models.ops.cpu.program import Crew, Program
+from latentgate_models.ops.cpu.runtime.compiler import Argument
+from latentgate_models.ops.cpu.runtime.memory import Arena, Workspace
+from latentgate_models.ops.cpu.runtime.program import Program
+from latentgate_models.ops.cpu.runtime.thread_pool import ThreadPool
 from latentgate_models.ops.cpu.tile import PANEL, TILE_ROWS
 from latentgate_models.ops.cpu.vector import HAS_BF16, LANES
 
-BLOCK_ROWS = 128  # of one task: they stay in the L2 cache while panels stream past
+TASK_ROWS = 128  # of one task: they stay in the L2 cache while panels stream past
 PROGRAMS = 128  # recordings that are kept
 GAP = 64  # rows between two threads' scratch, or each one's prefetcher would take the other's lines
 QUANTIZED = {"none": None, "int8": torch.int8, "bf16": PAIRS}
 NO_FLOATS, NO_INTS = np.empty(0, np.float32), np.empty(0, np.int32)
 
 
-class Pieces(NamedTuple):
-    pieces: np.ndarray  # [pieces + 1], where each starts among the rows
-    offsets: np.ndarray  # [rows + 1], where each one's page table starts
-    tables: np.ndarray  # the spans' page tables, end to end
+class Plan(NamedTuple):
+    q_tiles: np.ndarray  # [query tiles + 1], where each starts among the rows
+    offsets: np.ndarray  # [rows + 1], where each one's block table starts
+    block_tables: np.ndarray  # the spans' block block_tables, end to end
 
 
 def usable_cores() -> int:
@@ -43,14 +49,14 @@ class CpuOps:
     dtype, device = torch.float32, torch.device("cpu")
 
     def __init__(self, threads: int | None = None, quantize: str = "none") -> None:
-        """`int8` rounds the weights. `bf16` rounds both factors of products, and the KV cache."""
+        """`int8` rounds the weights. `bf16` rounds both factors of matmuls, and the KV cache."""
         if quantize == "bf16" and not HAS_BF16:
             raise LoadError("--quantize bf16 needs a CPU with AVX-512 BF16: leave it out")
-        self._crew = _crew(threads or usable_cores())
+        self._pool = _thread_pool(threads or usable_cores())
         self._quantized = QUANTIZED[quantize]
         self._weights = Arena()
         self._programs: dict[Hashable, Program] = {}
-        self._space = Workspace(moved=self._programs.clear)
+        self._workspace = Workspace(moved=self._programs.clear)
         self._recording: Program | None = None
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, exact: bool = False) -> Packed:
@@ -62,40 +68,41 @@ class CpuOps:
     def kv_cache(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
         width = math.ceil(head_dim / PANEL) * PANEL
         lines, dtype = (width // 2, PAIRS) if self._quantized == PAIRS else (width, torch.float32)
-        pages = Arena().zeros((layers, count, kv_heads, 2, lines, PANEL), dtype)
-        return pages.zero_()  # taking the memory now keeps page faults out of the first prompts
+        blocks = Arena().zeros((layers, count, kv_heads, 2, lines, PANEL), dtype)
+        return blocks.zero_()  # taking the memory now keeps page faults out of the first prompts
 
     def batch(self, spans: Sequence[Span]) -> Batch:
         positions: list[int] = []
         outputs: list[int] = []
-        pieces: list[int] = []
+        q_tiles: list[int] = []
         offsets: list[int] = []
-        tables: list[int] = []
-        beginning: list[int] = []  # the pages that the last span starts with
-        for tokens, start, pages, wanted, _ in spans:
+        block_tables: list[int] = []
+        prefix: list[int] = []  # the blocks that the last span starts with
+        for tokens, start, block_table, wanted, _ in spans:
             first, count = len(positions), len(tokens)
-            cuts = range(first + PIECE - start % PIECE, first + count, PIECE)
-            shares = start >= STRETCH and pages[:PAGES] == beginning
-            if cuts or not shares or first + count - pieces[-1] > SHARERS:
-                pieces += first, *cuts
+            cuts = range(first + Q_TILE - start % Q_TILE, first + count, Q_TILE)
+            same_prefix = start >= KV_TILE and block_table[:KV_TILE_BLOCKS] == prefix
+            if cuts or not same_prefix or first + count - q_tiles[-1] > SHARED_PREFIX_ROWS:
+                q_tiles += first, *cuts
             positions += range(start, start + count)
             outputs += range(first + count - wanted, first + count)
-            offsets += [len(tables)] * count
-            tables += pages
-            beginning = pages[:PAGES]
-        hold = self._space.hold
-        hold("tables", tables)  # its length is no part of the shape, so kernels get all the buffer
-        plan = Pieces(
-            hold("pieces", [*pieces, len(positions)]),
+            offsets += [len(block_tables)] * count
+            block_tables += block_table
+            prefix = block_table[:KV_TILE_BLOCKS]
+        hold = self._workspace.hold
+        # Its length is no part of the shape, so kernels get all the buffer.
+        hold("block_tables", block_tables)
+        plan = Plan(
+            hold("q_tiles", [*q_tiles, len(positions)]),
             hold("offsets", [*offsets, 0]),
-            self._space.whole("tables", 0),
+            self._workspace.whole("block_tables", 0),
         )
         return Batch(
             len(positions),
             torch.from_numpy(hold("positions", positions)),
             torch.from_numpy(hold("outputs", outputs)),
             plan,
-            shape=(len(positions), len(outputs), len(pieces)),
+            shape=(len(positions), len(outputs), len(q_tiles)),
         )
 
     def replay(self, key: Hashable, forward: Callable[[], None]) -> None:
@@ -108,7 +115,7 @@ class CpuOps:
         self._programs[key] = program
         if len(self._programs) > PROGRAMS:
             del self._programs[next(iter(self._programs))]
-        self._crew.run(program)
+        self._pool.run(program)
 
     def embed(self, tokens: list[int], table: Packed) -> Tensor:
         return table.columns(tokens)
@@ -119,10 +126,10 @@ class CpuOps:
         self._launch(rowwise.norm, x.shape[0], x, weight, eps, out)
 
     def linear(self, x: Tensor, weight: Packed, out: Tensor, add: bool = False) -> None:
-        narrow = weight.panels.shape[1] < self._crew.threads  # then its rows are shared out instead
-        self._grouped(
+        narrow = weight.panels.shape[1] < self._pool.threads  # then its rows are split instead
+        self._grouped_matmul(
             x,
-            _row_blocks(x.shape[0], 2 * TILE_ROWS if narrow else BLOCK_ROWS),
+            _row_groups(x.shape[0], 2 * TILE_ROWS if narrow else TASK_ROWS),
             weight,
             out,
             add,
@@ -134,74 +141,74 @@ class CpuOps:
     def take(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         self._launch(rowwise.take, out.shape[0], x, rows, out)
 
-    def rotary(self, x: Tensor, turns: Tensor, batch: Batch) -> None:
-        self._launch(rowwise.rotary, batch.rows, x, turns, batch.positions)
+    def rotary(self, x: Tensor, rope_table: Tensor, batch: Batch) -> None:
+        self._launch(rowwise.rotary, batch.rows, x, rope_table, batch.positions)
 
     def attention(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        pages: Tensor,
+        kv_cache: Tensor,
         batch: Batch,
-        how: Attention,
+        config: Attention,
         out: Tensor,
     ) -> None:
-        cache = pages.numpy()
-        (count, kv_heads, _, lines, _), per_word = cache.shape, 2 if pages.dtype == PAIRS else 1
+        cache = kv_cache.numpy()
+        (count, kv_heads, _, lines, _), per_word = cache.shape, 2 if kv_cache.dtype == PAIRS else 1
         width = lines * per_word
         assert k.shape[1] == kv_heads and k.shape[2] <= width, "kernels check no bounds"
         keys = cache[:, :, 0, : math.ceil(k.shape[2] / per_word)]
         values = cache[:, :, 1].reshape(count, kv_heads, width // PANEL, -1, PANEL)
-        tasks, rows = kv_heads * (len(batch.plan.pieces) - 1), PIECE * q.shape[1] // kv_heads
-        shape = self._crew.threads, rows + GAP, STRETCH + PANEL + 2 * width + LANES
-        scratch = self._space.array("attention", *shape)
+        tasks, rows = kv_heads * (len(batch.plan.q_tiles) - 1), Q_TILE * q.shape[1] // kv_heads
+        shape = self._pool.threads, rows + GAP, KV_TILE + PANEL + 2 * width + LANES
+        scratch = self._workspace.array("attention", *shape)
         operands = scratch.view(cache.dtype)
         paged: tuple[Argument, ...] = keys, values, batch.positions, *batch.plan
-        self._launch(attention.remember, tasks, k, v, *paged, operands)
-        sinks = NO_FLOATS if how.sinks is None else how.sinks
-        settings = float(how.scale), how.window or 2**40, float(how.soft_cap or 0), sinks
+        self._launch(attention.store_kv, tasks, k, v, *paged, operands)
+        sinks = NO_FLOATS if config.sinks is None else config.sinks
+        settings = float(config.scale), config.window or 2**40, float(config.soft_cap or 0), sinks
         self._launch(attention.attend, tasks, q, *paged, *settings, out, scratch, operands)
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
         (rows, width), inner = x.shape, experts.down.depth
-        pairs, floats = rows * experts.chosen, self._space.array
+        pairs, floats = rows * experts.chosen, self._workspace.array
         ints = partial(floats, dtype=np.int32)
-        logits, shares = (
+        logits, topk_weights = (
             floats("router", rows, experts.count),
-            floats("shares", rows, experts.chosen),
+            floats("topk_weights", rows, experts.chosen),
         )
         chosen, sources = ints("chosen", rows, experts.chosen), ints("sources", pairs)
         groups = ints("groups", min(experts.count, pairs), 3)
         sorted_rows = floats("sorted", pairs, width)
         gate_up, gated = floats("gate_up", pairs, 2 * inner), floats("gated", pairs, inner)
-        self._grouped(x, _row_blocks(rows, 2 * TILE_ROWS), experts.router, logits, False)
-        self._launch(routing.choose, rows, logits, experts.normalize, chosen, shares)
-        self._launch(routing.group, 1, chosen, ints("cursors", experts.count), groups, sources)
+        self._grouped_matmul(x, _row_groups(rows, 2 * TILE_ROWS), experts.router, logits, False)
+        self._launch(moe.topk_softmax, rows, logits, experts.normalize, chosen, topk_weights)
+        self._launch(moe.sort_by_expert, 1, chosen, ints("cursors", experts.count), groups, sources)
         self._launch(rowwise.take, pairs, x, sources, sorted_rows)
-        self._grouped(sorted_rows, groups, experts.gate_up, gate_up, False)
+        self._grouped_matmul(sorted_rows, groups, experts.gate_up, gate_up, False)
         self._launch(rowwise.swiglu, pairs, gate_up, gated)
-        self._grouped(gated, groups, experts.down, sorted_rows, False)
-        self._launch(routing.mix, rows, sorted_rows, chosen, shares, out)
+        self._grouped_matmul(gated, groups, experts.down, sorted_rows, False)
+        self._launch(moe.weighted_sum, rows, sorted_rows, chosen, topk_weights, out)
 
-    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> list[int]:
-        whole, edits, masks, end = [], [], list[np.ndarray](), 0
-        for draw in draws:
+    def sample(self, logits: Tensor, rows: Sequence[SamplingRow]) -> list[int]:
+        integers, penalties, masks, end = [], [], list[np.ndarray](), 0
+        for params in rows:
             start, mask = end, -1
-            if draw.penalties:
-                edits.append(draw.penalties)
-                end += len(draw.penalties.tokens)
-            if draw.allowed is not None:
+            if params.penalties:
+                penalties.append(params.penalties)
+                end += len(params.penalties.tokens)
+            if params.allowed is not None:
                 mask = len(masks)
-                masks.append(draw.allowed)
-            whole.append((draw.row, draw.top_k, start, end, mask, 0))
-        table = np.array(whole, np.int32).reshape(-1, 6)
-        real = np.array([(d.uniform, d.temperature, d.top_p, d.min_p) for d in draws], np.float32)
-        joined: Any = map(np.concatenate, zip(*edits, strict=True))
+                masks.append(params.allowed)
+            integers.append((params.row, params.top_k, start, end, mask, 0))
+        table = np.array(integers, np.int32).reshape(-1, 6)
+        floats = np.array([(d.uniform, d.temperature, d.top_p, d.min_p) for d in rows], np.float32)
+        joined: Any = map(np.concatenate, zip(*penalties, strict=True))
         self._launch(
             sampling.sample,
-            *(len(draws), logits, table, real.reshape(-1, 4)),
-            *(joined if edits else (NO_INTS, NO_FLOATS, NO_FLOATS)),
+            *(len(rows), logits, table, floats.reshape(-1, 4)),
+            *(joined if penalties else (NO_INTS, NO_FLOATS, NO_FLOATS)),
             np.stack(masks) if masks else NO_INTS[None],
             self._vocabulary_rows(logits),
         )
@@ -213,48 +220,48 @@ class CpuOps:
         ids = np.empty((len(rows), 1 + top), np.int32)
         ids[:, 0], values = tokens, np.empty(ids.shape, np.float32)
         arguments = logits, np.array(rows, np.int32), ids, values, self._vocabulary_rows(logits)
-        self._launch(sampling.score, len(rows), *arguments)
+        self._launch(sampling.logprobs, len(rows), *arguments)
         return [
             Logprobs(logprobs[0], list(zip(best[1:], logprobs[1:], strict=True)))
             for best, logprobs in zip(ids.tolist(), values.tolist(), strict=True)
         ]
 
     def _vocabulary_rows(self, logits: Tensor) -> np.ndarray:
-        return self._space.array("vocabulary", self._crew.threads, 2, logits.shape[1])
+        return self._workspace.array("vocabulary", self._pool.threads, 2, logits.shape[1])
 
-    def _grouped(
+    def _grouped_matmul(
         self, x: Tensor | np.ndarray, groups: np.ndarray, weight: Packed, out: Argument, add: bool
     ) -> None:
         panels, affine, _, balanced = weight
         (_, count, lines, _), terms = panels.shape, None
         if panels.dtype == PAIRS:
             source, (x, _) = x, self._operands(x.shape[0], lines, np.int32)
-            self._launch(product.narrow, len(x), source, x)
+            self._launch(matmul.narrow, len(x), source, x)
         elif balanced:
             source, (x, terms) = x, self._operands(x.shape[0], lines, np.float32)
-            self._launch(product.balance, len(x), source, x, terms)
-        self._launch(
-            product.linear, len(groups) * count, x, terms, groups, panels, affine, out, add
-        )
+            self._launch(matmul.balance, len(x), source, x, terms)
+        self._launch(matmul.linear, len(groups) * count, x, terms, groups, panels, affine, out, add)
 
     def _operands(self, rows: int, lines: int, dtype: type) -> tuple[np.ndarray, np.ndarray]:
-        """Room for a product's rows, and a margin that spreads them over the cache's sets."""
-        both = self._space.array(f"operands of {dtype.__name__}", rows, lines + LANES, dtype=dtype)
+        """Room for a matmul's rows, and a margin that spreads them over the cache's sets."""
+        both = self._workspace.array(
+            f"operands of {dtype.__name__}", rows, lines + LANES, dtype=dtype
+        )
         return both[:, :lines], both[:, lines:]
 
     def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Argument) -> None:
         program = self._recording or Program()
         program.add(kernel, tasks, *arguments)
         if not self._recording:
-            self._crew.run(program)
+            self._pool.run(program)
 
 
-_crew = cache(Crew)
+_thread_pool = cache(ThreadPool)
 
 
 @lru_cache(1024)
-def _row_blocks(rows: int, most: int) -> np.ndarray:
-    """`linear`'s groups for a plain product: blocks of about equal size, all of expert 0."""
+def _row_groups(rows: int, most: int) -> np.ndarray:
+    """`linear`'s groups for a dense matmul: of about equal size, and all of expert 0."""
     count = math.ceil(rows / most)
-    blocks = [(0, rows * i // count, rows * (i + 1) // count) for i in range(count)]
-    return np.array(blocks, np.int32).reshape(-1, 3)
+    groups = [(0, rows * i // count, rows * (i + 1) // count) for i in range(count)]
+    return np.array(groups, np.int32).reshape(-1, 3)

@@ -9,23 +9,23 @@ from llvmlite import binding
 from torch import Tensor
 from torch.nn.functional import pad
 
-from latentgate_models.ops.cpu.memory import Arena
-from latentgate_models.ops.cpu.product import TINY
+from latentgate_models.ops.cpu.kernels.matmul import TINY
+from latentgate_models.ops.cpu.runtime.memory import Arena
 from latentgate_models.ops.cpu.tile import PANEL
 from latentgate_models.ops.cpu.vector import LANES
 
 PAIRS = torch.int32  # each holds two bfloat16 numbers that are neighbours in depth
 # It pays only where adders have pipes of their own. Intel's share the multipliers'.
 WINOGRAD = LANES == 16 and binding.get_host_cpu_name().startswith("znver")
-DEEP = 256  # in a shallower product, balancing the rows costs more than it saves
+DEEP = 256  # in a shallower matmul, balancing the rows costs more than it saves
 SLICE = 32 * PANEL  # columns packed at once, so that temporaries stay small
 
 
 class Packed(NamedTuple):
     panels: Tensor  # [experts, panels, depth or pairs of it, PANEL]
-    affine: Tensor  # [experts, panels, (scale, bias, excess), PANEL]
+    affine: Tensor  # [experts, panels, (scale, bias, correction), PANEL]
     depth: int
-    balanced: bool  # for Winograd's inner product; see `product`
+    balanced: bool  # for Winograd's inner product; see `kernels.matmul`
 
     def columns(self, chosen: list[int]) -> Tensor:
         """The first expert's, in float32: [chosen, depth]."""
@@ -50,7 +50,7 @@ def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None, arena: 
     for start in range(0, columns, SLICE):
         part = weight[:, start : start + SLICE]
         part = pad(part, (0, 0, 0, -part.shape[1] % PANEL))
-        scales, _, excess = affine[:, start : start + SLICE].split(1, -1)
+        scales, _, correction = affine[:, start : start + SLICE].split(1, -1)
         if dtype == torch.int8:  # symmetric
             scales[:] = part.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / 127
             part = (part / scales).round()
@@ -60,6 +60,6 @@ def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None, arena: 
             part = part.float()
             scales[:] = (part.norm(dim=-1, keepdim=True) / depth**0.5 + TINY).log2().floor().exp2()
             part /= scales
-            excess[:] = (part[..., ::4] * part[..., 1::4]).sum(-1, keepdim=True)
+            correction[:] = (part[..., ::4] * part[..., 1::4]).sum(-1, keepdim=True)
         panels[:, start // PANEL : (start + SLICE) // PANEL] = part.unflatten(1, (-1, PANEL)).mT
     return Packed(panels, affine.unflatten(1, (-1, PANEL)).mT.contiguous(), depth, balanced)

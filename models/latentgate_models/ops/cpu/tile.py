@@ -1,4 +1,4 @@
-"""The loops of every matrix product: rows times one panel, a tile of rows at a time.
+"""The loops of every matmul: rows times one panel, a tile of rows at a time.
 
 A panel is [depth, PANEL], contiguous. It is widened to float32 in registers, so weights stay in
 memory at their stored precision. Each sum runs in the order of depth, whatever the number of rows.
@@ -102,7 +102,7 @@ def _keep_rolled(b: ir.IRBuilder, latch: ir.Block) -> None:
     latch.terminator.set_metadata("llvm.loop", loop)
 
 
-class _Product:
+class _Matmul:
     """Emits one call of `times_panel`."""
 
     def __init__(self, context: Any, b: ir.IRBuilder, signature: Any, values: list[Any]) -> None:
@@ -116,7 +116,7 @@ class _Product:
         self.rows, self.depth = cgutils.unpack_tuple(b, self.x.shape)
         self.soon = cgutils.alloca_once_value(b, b.inttoptr(ahead, BYTES))
         self.line_bytes = PANEL * self.element.bitwidth // 8
-        # At this many bytes a step, each tile fetches its share. No rows count as endless ones.
+        # At this many bytes a step, each tile fetches its part. No rows count as endless ones.
         tiles = b.add(b.udiv(b.sub(self.rows, I64(1)), I64(TILE_ROWS)), I64(1))
         self.pace = b.add(b.udiv(I64(self.line_bytes - 1), tiles), I64(1))
 
@@ -128,7 +128,7 @@ class _Product:
         b.position_at_end(again)
         first = b.load(done)
         left = b.sub(self.rows, first)
-        # The last two tiles share their rows, since a tile of very few waits on its own sums.
+        # The last two tiles split their rows evenly, since a very small one waits on its own sums.
         half = call(b, "llvm.smin.i64", I64, b.lshr(left, I64(1)), I64(TILE_ROWS))
         switch = b.switch(b.select(b.icmp_signed(">", left, I64(TILE_ROWS)), half, left), end)
         for count in range(1, TILE_ROWS + 1):
@@ -148,11 +148,14 @@ class _Product:
         inputs = [_opaque(b, _row(b, self.x, row)) for row in rows]
         sums = [[cgutils.alloca_once_value(b, ZERO) for _ in range(2)] for _ in rows]
         multiply_add: Callable[..., ir.Value] = emit_dot if self.element == PAIRS else emit_fma
-        turn = [[0]]  # the steps of depth in each multiplication of one turn of the loop
+        iteration = [[0]]  # the steps of depth in each multiplication of one iteration
         if self.terms:
-            multiply_add, turn = _pinned_fma, [[0, 1], [2], [3]]
-        with cgutils.for_range_slice(b, I64(0), self.depth, I64(turn[-1][-1] + 1)) as (start, _):
-            for steps in turn:
+            multiply_add, iteration = _pinned_fma, [[0, 1], [2], [3]]
+        with cgutils.for_range_slice(b, I64(0), self.depth, I64(iteration[-1][-1] + 1)) as (
+            start,
+            _,
+        ):
+            for steps in iteration:
                 ks = [b.add(start, I64(step)) for step in steps]
                 lines = [self._line(k) for k in ks]
                 for source, totals in zip(inputs, sums, strict=True):
@@ -177,11 +180,13 @@ class _Product:
         sums = self._sums(rows)
         affine = [_widen(b, types.float32, _row(b, self.affine, I64(i))) for i in range(3)]
         for row, line in zip(rows, sums, strict=True):
-            for half, (scale, bias, excess) in enumerate(zip(*affine, strict=True)):
+            for half, (scale, bias, correction) in enumerate(zip(*affine, strict=True)):
                 if self.terms:
                     terms = (b.gep(_row(b, self.terms, row), [I64(i)]) for i in range(2))
-                    own_excess, own_scale = (broadcast(b, b.load(term)) for term in terms)
-                    line[half] = b.fmul(b.fsub(line[half], b.fadd(own_excess, excess)), own_scale)
+                    own_correction, own_scale = (broadcast(b, b.load(term)) for term in terms)
+                    line[half] = b.fmul(
+                        b.fsub(line[half], b.fadd(own_correction, correction)), own_scale
+                    )
                 line[half] = emit_fma(b, line[half], scale, bias)
         columns = b.extract_value(self.out.shape, 1)
         with b.if_else(b.icmp_signed(">=", columns, I64(PANEL)), likely=True) as (whole, part):
@@ -215,10 +220,10 @@ def times_panel(
     """out[rows, :PANEL] = x[rows, depth] @ panel[:depth], added to `out` if `add`.
 
     Meanwhile it prefetches as many bytes as it reads of the panel, from the address `ahead`.
-    `affine` and `terms` are as in `product.linear`, or None. With `affine`, `out` may be narrower.
+    `affine` and `terms` are as in `matmul.linear`, or None. With `affine`, `out` may be narrower.
     """
 
     def generate(context: Any, b: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> None:
-        _Product(context, b, signature, list(values)).emit()
+        _Matmul(context, b, signature, list(values)).emit()
 
     return types.void(x, panel, out, types.boolean, types.intp, affine, terms), generate

@@ -7,27 +7,30 @@ import torch
 from torch import Tensor
 
 from latentgate_models.ops import Attention, Batch, Experts, Logprobs, SamplingRow, Span
-from latentgate_models.ops.cuda import attention, planning, product, rowwise, sampling
-from latentgate_models.ops.cuda.experts import mix
-from latentgate_models.ops.cuda.graphs import SIGHTINGS, Graphs
+from latentgate_models.ops.cuda import attention, matmul, planning, rowwise, sampling
+from latentgate_models.ops.cuda.graph_capture import WARMUP_RUNS, CudaGraphs
 from latentgate_models.ops.cuda.memory import spare_bytes
+from latentgate_models.ops.cuda.moe import fused_moe
 from latentgate_models.ops.cuda.transfer import download, upload
 from latentgate_models.ops.reference import ReferenceOps, Weight
 
 WORKING_BYTES = 4 << 30  # left beside the KV cache, for activations, sampling and graphs
-SCORED_ROWS = 256  # at once, since each becomes two rows of float32
+LOGPROB_ROWS = 256  # at once, since each becomes two rows of float32
 
 
 class CudaOps(ReferenceOps):
-    block_size = planning.PAGE
+    block_size = planning.BLOCK_SIZE
 
     def __init__(
-        self, device: str = "cuda", dtype: torch.dtype = torch.bfloat16, share: float = 1.0
+        self,
+        device: str = "cuda",
+        dtype: torch.dtype = torch.bfloat16,
+        memory_fraction: float = 1.0,
     ) -> None:
-        """`device` must be the current one. `share` is how much of its memory is this model's."""
+        """`device` must be the current one. The model may use `memory_fraction` of it."""
         super().__init__(device, dtype)
-        self._share = share
-        self._planner, self._graphs = planning.Planner(self.device), Graphs(self.device)
+        self._memory_fraction = memory_fraction
+        self._planner, self._graphs = planning.Planner(self.device), CudaGraphs(self.device)
         self._padded = False  # the latest batch
         self._sampled = torch.zeros(1, dtype=torch.int32, device=self.device)
 
@@ -36,7 +39,7 @@ class CudaOps(ReferenceOps):
         return weight.detach().contiguous(), None if bias is None else bias.detach()
 
     def cache_bytes(self) -> int:
-        return max(spare_bytes(self.device, self._share) - WORKING_BYTES, 0)
+        return max(spare_bytes(self.device, self._memory_fraction) - WORKING_BYTES, 0)
 
     def kv_cache(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
         shape = layers, count, kv_heads, 2, self.block_size, head_dim
@@ -49,7 +52,7 @@ class CudaOps(ReferenceOps):
 
     def capture_batches(self, rows: int, context: int) -> Iterator[list[Span]]:
         for spans in planning.capture_batches(rows, context):
-            yield from [spans] * SIGHTINGS
+            yield from [spans] * WARMUP_RUNS
 
     def replay(self, key: Hashable, forward: Callable[[], None]) -> None:
         if self._padded:
@@ -66,8 +69,8 @@ class CudaOps(ReferenceOps):
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor, add: bool = False) -> None:
         matrix, bias = weight
-        if len(x) <= product.FEW_ROWS:
-            product.few_rows(x, matrix, bias, out, add)
+        if len(x) <= matmul.FEW_ROWS:
+            matmul.few_rows(x, matrix, bias, out, add)
         elif add:  # cuBLAS adds as it writes
             (out if bias is None else out.add_(bias)).addmm_(x, matrix.T)
         elif bias is None:
@@ -81,36 +84,36 @@ class CudaOps(ReferenceOps):
     def take(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         torch.index_select(x, 0, rows, out=out)
 
-    def rotary(self, x: Tensor, turns: Tensor, batch: Batch) -> None:
-        rowwise.rotary(x, turns, batch.positions)
+    def rotary(self, x: Tensor, rope_table: Tensor, batch: Batch) -> None:
+        rowwise.rotary(x, rope_table, batch.positions)
 
     def attention(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        pages: Tensor,
+        kv_cache: Tensor,
         batch: Batch,
-        how: Attention,
+        config: Attention,
         out: Tensor,
     ) -> None:
-        attention.attention(q, k, v, pages, batch.plan, how, out)
+        attention.attention(q, k, v, kv_cache, batch.plan, config, out)
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
-        mix(x, experts, out)
+        fused_moe(x, experts, out)
 
-    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> list[int]:
-        return sampling.sample(logits, draws).tolist() if draws else []
+    def sample(self, logits: Tensor, rows: Sequence[SamplingRow]) -> list[int]:
+        return sampling.sample(logits, rows).tolist() if rows else []
 
-    def sample_async(self, logits: Tensor, draws: Sequence[SamplingRow]) -> Callable[[], list[int]]:
-        self._sampled = sampling.sample(logits, draws)
+    def sample_async(self, logits: Tensor, rows: Sequence[SamplingRow]) -> Callable[[], list[int]]:
+        self._sampled = sampling.sample(logits, rows)
         return download(self._sampled)
 
     def logprobs(
         self, logits: Tensor, rows: list[int], tokens: list[int], top: int
     ) -> list[Logprobs]:
-        scores = []
-        for i in range(0, len(rows), SCORED_ROWS):
-            part = slice(i, i + SCORED_ROWS)
-            scores += super().logprobs(logits, rows[part], tokens[part], top)
-        return scores
+        results = []
+        for i in range(0, len(rows), LOGPROB_ROWS):
+            part = slice(i, i + LOGPROB_ROWS)
+            results += super().logprobs(logits, rows[part], tokens[part], top)
+        return results

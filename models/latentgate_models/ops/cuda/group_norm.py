@@ -1,6 +1,6 @@
 """Group norm for images whose channels lie together, as fast convolutions want them.
 
-Torch's own kernel first moves the channels apart, and gives each group only one block of threads.
+Torch's own kernel first moves the channels apart, and gives each group only one thread block.
 """
 
 import torch
@@ -18,10 +18,10 @@ class GroupNorm(nn.GroupNorm):
             return super().forward(input)
         x = input.contiguous(memory_format=torch.channels_last)
         (images, channels), pixels = x.shape[:2], x.shape[2] * x.shape[3]
-        wide = triton.next_power_of_2(channels)
-        tall = max(TILE // wide, 1)
-        each = triton.cdiv(pixels, PARTS * tall) * tall
-        grid, sizes = (triton.cdiv(pixels, each), images), (pixels, each, channels, tall, wide)
+        tile_n = triton.next_power_of_2(channels)
+        tile_m = max(TILE // tile_n, 1)
+        each = triton.cdiv(pixels, PARTS * tile_m) * tile_m
+        grid, sizes = (triton.cdiv(pixels, each), images), (pixels, each, channels, tile_m, tile_n)
         parts = x.new_empty((*grid, 2, channels), dtype=torch.float32)
         _measure[grid](x, parts, *sizes)
         # [images, (mean, mean square), groups]
@@ -36,11 +36,11 @@ def _tile(
     first: tl.tensor,
     pixels: tl.tensor,
     CHANNELS: tl.constexpr,
-    TALL: tl.constexpr,
-    WIDE: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The places of [pixels, channels] in this program's image, and which of them exist."""
-    rows, columns = (first + tl.arange(0, TALL))[:, None], tl.arange(0, WIDE)[None, :]
+    rows, columns = (first + tl.arange(0, TILE_M))[:, None], tl.arange(0, TILE_N)[None, :]
     places = (tl.program_id(1).to(tl.int64) * pixels + rows) * CHANNELS + columns
     return places, (rows < pixels) & (columns < CHANNELS)
 
@@ -52,14 +52,14 @@ def _measure(
     pixels: tl.tensor,
     each: tl.tensor,
     CHANNELS: tl.constexpr,
-    TALL: tl.constexpr,
-    WIDE: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
 ) -> None:
     """What `each` pixels add to every channel's mean and mean square."""
-    part, columns = tl.program_id(0), tl.arange(0, WIDE)
-    sums, squares = tl.zeros([TALL, WIDE], tl.float32), tl.zeros([TALL, WIDE], tl.float32)
-    for first in range(part * each, (part + 1) * each, TALL):
-        places, inside = _tile(first, pixels, CHANNELS, TALL, WIDE)
+    part, columns = tl.program_id(0), tl.arange(0, TILE_N)
+    sums, squares = tl.zeros([TILE_M, TILE_N], tl.float32), tl.zeros([TILE_M, TILE_N], tl.float32)
+    for first in range(part * each, (part + 1) * each, TILE_M):
+        places, inside = _tile(first, pixels, CHANNELS, TILE_M, TILE_N)
         values = tl.load(x + places, inside, 0.0).to(tl.float32)
         sums, squares = sums + values, squares + values * values
     own = parts + (part * tl.num_programs(1) + tl.program_id(1)) * (2 * CHANNELS) + columns
@@ -79,15 +79,15 @@ def _normalize(
     pixels: tl.tensor,
     each: tl.tensor,
     CHANNELS: tl.constexpr,
-    TALL: tl.constexpr,
-    WIDE: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
 ) -> None:
-    part, columns = tl.program_id(0), tl.arange(0, WIDE)[None, :]
+    part, columns = tl.program_id(0), tl.arange(0, TILE_N)[None, :]
     own = moments + tl.program_id(1) * (2 * GROUPS) + columns // (CHANNELS // GROUPS)
     real = columns < CHANNELS
     mean, square = tl.load(own, real, 0.0), tl.load(own + GROUPS, real, 0.0)
     gain = tl.load(weight + columns, real) * tl.rsqrt(tl.maximum(square - mean * mean, 0.0) + eps)
     shift = tl.load(bias + columns, real) - mean * gain
-    for first in range(part * each, (part + 1) * each, TALL):
-        places, inside = _tile(first, pixels, CHANNELS, TALL, WIDE)
+    for first in range(part * each, (part + 1) * each, TILE_M):
+        places, inside = _tile(first, pixels, CHANNELS, TILE_M, TILE_N)
         tl.store(out + places, tl.load(x + places, inside) * gain + shift, inside)

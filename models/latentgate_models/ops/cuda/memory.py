@@ -3,8 +3,8 @@
 import torch
 
 
-def spare_bytes(device: torch.device, share: float) -> int:
-    """What is free, within a `share` of the whole; neighbours may not have taken theirs yet."""
+def spare_bytes(device: torch.device, fraction: float) -> int:
+    """What is free, within a `fraction` of the whole; other models may not have taken theirs."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return min(free, int(share * total) - torch.cuda.memory_reserved(device))
+    return min(free, int(fraction * total) - torch.cuda.memory_reserved(device))

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from latentgate_models.ops import Batch, Span
-from latentgate_models.ops.cuda.graphs import bucket
+from latentgate_models.ops.cuda.graph_capture import bucket
 from latentgate_models.ops.cuda.transfer import staged, upload
 
-PAGE = 64  # tokens; also the keys in one tile of attention
-SHORT = 16  # a span up to this long attends token by token, a longer one in blocks
-BLOCK = 64  # tokens
+BLOCK_SIZE = 64  # tokens in a KV cache block; also the keys in one tile of attention
+SHORT = 16  # a span up to this long attends token by token, a longer one in query tiles
+Q_TILE = 64  # tokens
 GRAPH_ROWS = 512  # past this, launches hide behind the arithmetic, and padding would only cost
 CAPACITY = 1 << 22  # integers at the address that graphs read
 IDLE = 0, 0, 0, 0  # a tile with no tokens
@@ -22,18 +22,18 @@ IDLE = 0, 0, 0, 0  # a tile with no tokens
 
 class Plan(NamedTuple):
     slots: Tensor  # [rows], each row's place in the cache, or -1 for padding
-    singles: Tensor  # [tiles, (first row, tokens, first position, offset in `tables`)]
-    blocks: Tensor  # the same
-    tables: Tensor  # the spans' page tables, end to end
+    decode_tiles: Tensor  # [tiles, (first row, tokens, first position, offset in `block_tables`)]
+    prefill_tiles: Tensor  # the same
+    block_tables: Tensor  # the spans' block block_tables, end to end
 
 
 def padded_rows(rows: int) -> int:
-    """A product of few rows takes no longer for a few more, so small buckets are far apart."""
+    """A matmul of few rows takes no longer for a few more, so small buckets are far apart."""
     return 1 << (rows - 1).bit_length() if rows <= 32 else bucket(rows)
 
 
 def capture_batches(most_rows: int, context: int) -> Iterator[list[Span]]:
-    """A batch of each shape. They write to page 0."""
+    """A batch of each shape. They write to block 0."""
     counts = {padded_rows(rows): rows for rows in range(1, min(most_rows, GRAPH_ROWS) + 1)}
     token, long = Span([0], 0, [0], 1), Span([0] * (SHORT + 1), 0, [0], 1)
     for rows in [most_rows, *reversed(counts.values())]:  # later graphs reuse the first's memory
@@ -50,30 +50,36 @@ class Planner:
         positions: list[int] = []
         slots: list[int] = []
         outputs: list[int] = []
-        singles: list[int] = []
-        blocks: list[int] = []
-        tables: list[int] = []
-        for tokens, start, pages, wanted, _ in spans:
+        decode_tiles: list[int] = []
+        prefill_tiles: list[int] = []
+        block_tables: list[int] = []
+        for tokens, start, block_table, wanted, _ in spans:
             first, count = len(positions), len(tokens)
-            tiles, size = (singles, 1) if count <= SHORT else (blocks, BLOCK)
+            tiles, size = (decode_tiles, 1) if count <= SHORT else (prefill_tiles, Q_TILE)
             for i in range(0, count, size):
-                tiles += first + i, min(size, count - i), start + i, len(tables)
+                tiles += first + i, min(size, count - i), start + i, len(block_tables)
             positions += range(start, start + count)
-            slots += [pages[p // PAGE] * PAGE + p % PAGE for p in range(start, start + count)]
+            slots += [
+                block_table[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
+                for p in range(start, start + count)
+            ]
             outputs += range(first + count - wanted, first + count)
-            tables += pages
+            block_tables += block_table
         real_rows, real_outputs = len(positions), len(outputs)
         shape = None
-        if real_rows <= GRAPH_ROWS and len(tables) <= CAPACITY // 2:
+        if real_rows <= GRAPH_ROWS and len(block_tables) <= CAPACITY // 2:
             # Every length below follows from the shape, and so does every address.
-            shape = rows, _ = padded_rows(real_rows), bool(blocks)
+            shape = rows, _ = padded_rows(real_rows), bool(prefill_tiles)
             positions += [0] * (rows - real_rows)
             slots += [-1] * (rows - real_rows)
             outputs += [0] * (rows - real_outputs)
-            singles += IDLE * (rows - len(singles) // 4)
-            blocks += IDLE * (rows // SHORT - len(blocks) // 4 if blocks else 0)
+            decode_tiles += IDLE * (rows - len(decode_tiles) // 4)
+            prefill_tiles += IDLE * (
+                rows // SHORT - len(prefill_tiles) // 4 if prefill_tiles else 0
+            )
         at, taken, *plan = self._send(
-            [positions, outputs, slots, singles, blocks, tables], in_place=shape is not None
+            [positions, outputs, slots, decode_tiles, prefill_tiles, block_tables],
+            in_place=shape is not None,
         )
         whole = Batch(len(at), at, taken, Plan(*plan), shape)
         return Batch(real_rows, at[:real_rows], taken[:real_outputs], whole.plan, None, whole)
@@ -81,10 +87,10 @@ class Planner:
     def _send(self, parts: list[list[int]], in_place: bool) -> list[Tensor]:
         # Each part starts on 16 bytes, since Triton compiles anew for another alignment.
         gaps = [[0] * (-len(part) % 4) for part in parts]
-        pieces = list(chain(*zip(parts, gaps, strict=True)))
-        array, device = np.fromiter(chain(*pieces), np.int32), self._memory.device
+        aligned = list(chain(*zip(parts, gaps, strict=True)))
+        array, device = np.fromiter(chain(*aligned), np.int32), self._memory.device
         if in_place:
             sent = self._memory[: len(array)].copy_(staged(array, device), non_blocking=True)
         else:
             sent = upload(array, device)
-        return list(sent.split_with_sizes([len(piece) for piece in pieces])[::2])
+        return list(sent.split_with_sizes([len(part) for part in aligned])[::2])

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentgate_models.ops.cuda.relay import EARLY, take_turn
+from latentgate_models.ops.cuda.pdl import USE_PDL, pdl_wait
 
-STRIP = 1024  # columns for one program, where a row needs no sum
+TILE = 1024  # columns for one program, where a row needs no sum
 
 
 def embed(tokens: Tensor, sampled: Tensor, table: Tensor) -> Tensor:
     out = table.new_empty(len(tokens), width := table.shape[1])
-    _embed[len(tokens), triton.cdiv(width, STRIP)](tokens, sampled, table, out, width, STRIP)
+    _embed[len(tokens), triton.cdiv(width, TILE)](tokens, sampled, table, out, width, TILE)
     return out
 
 
@@ -22,12 +22,12 @@ def _embed(
     table: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
-    STRIP: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * STRIP + tl.arange(0, STRIP)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     token = tl.load(tokens + row)
     if token < 0:
-        token = tl.maximum(tl.load(sampled + (-1 - token)), 0)  # a draw that failed gave -1
+        token = tl.maximum(tl.load(sampled + (-1 - token)), 0)  # a row that failed gave -1
     values = tl.load(table + token.to(tl.int64) * WIDTH + columns, columns < WIDTH)
     tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
 
@@ -38,7 +38,7 @@ def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
     rows, heads, width = x.shape
     sizes = heads, width, triton.next_power_of_2(heads), triton.next_power_of_2(width)
     strides = *x.stride()[:2], *out.stride()[:2]
-    _norm[(rows,)](x, weight, out, eps, *strides, *sizes, num_warps=8, launch_pdl=EARLY)
+    _norm[(rows,)](x, weight, out, eps, *strides, *sizes, num_warps=8, launch_pdl=USE_PDL)
 
 
 @triton.jit
@@ -60,7 +60,7 @@ def _norm(
     heads, columns = tl.arange(0, ALL_HEADS)[:, None], tl.arange(0, ALL_COLUMNS)[None, :]
     inside = (heads < HEADS) & (columns < WIDTH)
     gain = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
-    take_turn()
+    pdl_wait()
     values = tl.load(x + row * x_row + heads * x_head + columns, inside, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
     tl.store(out + row * out_row + heads * out_head + columns, values * scale * gain, inside)
@@ -68,8 +68,8 @@ def _norm(
 
 def swiglu(gate_up: Tensor, out: Tensor) -> None:
     rows, width = out.shape
-    grid = rows, triton.cdiv(width, STRIP)
-    _swiglu[grid](gate_up, out, gate_up.stride(0), out.stride(0), width, STRIP, launch_pdl=EARLY)
+    grid = rows, triton.cdiv(width, TILE)
+    _swiglu[grid](gate_up, out, gate_up.stride(0), out.stride(0), width, TILE, launch_pdl=USE_PDL)
 
 
 @triton.jit
@@ -79,26 +79,26 @@ def _swiglu(
     in_row: tl.tensor,
     out_row: tl.tensor,
     WIDTH: tl.constexpr,
-    STRIP: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * STRIP + tl.arange(0, STRIP)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     source, inside = gate_up + row * in_row + columns, columns < WIDTH
-    take_turn()
+    pdl_wait()
     gate = tl.load(source, inside, 0.0).to(tl.float32)
     up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
     tl.store(out + row * out_row + columns, gate * tl.sigmoid(gate) * up, inside)
 
 
-def rotary(x: Tensor, turns: Tensor, positions: Tensor) -> None:
+def rotary(x: Tensor, rope_table: Tensor, positions: Tensor) -> None:
     rows, heads, half = *x.shape[:2], x.shape[2] // 2
     sizes = heads, half, triton.next_power_of_2(heads), triton.next_power_of_2(half)
-    _rotary[(rows,)](x, turns, positions, *x.stride()[:2], *sizes, launch_pdl=EARLY)
+    _rotary[(rows,)](x, rope_table, positions, *x.stride()[:2], *sizes, launch_pdl=USE_PDL)
 
 
 @triton.jit
 def _rotary(
     x: tl.tensor,
-    turns: tl.tensor,
+    rope_table: tl.tensor,
     positions: tl.tensor,
     x_row: tl.tensor,
     x_head: tl.tensor,
@@ -109,10 +109,10 @@ def _rotary(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     heads, columns = tl.arange(0, ALL_HEADS)[:, None], tl.arange(0, ALL_COLUMNS)[None, :]
-    turn = turns + tl.load(positions + row).to(tl.int64) * (2 * HALF) + columns
-    cos, sin = tl.load(turn, columns < HALF, 0.0), tl.load(turn + HALF, columns < HALF, 0.0)
+    angles = rope_table + tl.load(positions + row).to(tl.int64) * (2 * HALF) + columns
+    cos, sin = tl.load(angles, columns < HALF, 0.0), tl.load(angles + HALF, columns < HALF, 0.0)
     place, inside = x + row * x_row + heads * x_head + columns, (heads < HEADS) & (columns < HALF)
-    take_turn()
+    pdl_wait()
     first = tl.load(place, inside, 0.0).to(tl.float32)
     second = tl.load(place + HALF, inside, 0.0).to(tl.float32)
     tl.store(place, first * cos - second * sin, inside)

@@ -1,6 +1,6 @@
 """Copies between host and device that do not wait for the work already queued.
 
-Only page-locked memory allows that. Torch keeps such a block until its copy is done.
+Only page-locked memory allows that. Torch keeps such a buffer until its copy is done.
 """
 
 from collections.abc import Callable

@@ -9,9 +9,9 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from latentgate_models.contract import LoadError
+from latentgate_models.loader.safetensors import refuse_unused
 from latentgate_models.ops import Ops
-from latentgate_models.ops.layer import PackedLinear
-from latentgate_models.text.models.decoder_weights import refuse_unused
+from latentgate_models.ops.layer import PackedLinear, swap_linears
 
 
 def load_network(kind: Any, folder: Path, ops: Ops, **options: Any) -> Any:
@@ -19,17 +19,16 @@ def load_network(kind: Any, folder: Path, ops: Ops, **options: Any) -> Any:
     network = _load_strictly(kind, folder, options)
     network.requires_grad_(False)
     _widen_buffers(network, ops)
-    shared: dict[tuple[int, int], nn.Module] = {}
-    for parent in [module for module in network.modules() if list(module.children())]:
-        for name, child in list(parent.named_children()):
-            if type(child) in (nn.Linear, Conv1D):
-                weight = child.weight.T if type(child) is Conv1D else child.weight
-                key = weight.data_ptr(), 0 if child.bias is None else child.bias.data_ptr()
-                if key not in shared:
-                    shared[key] = PackedLinear(ops, weight, child.bias)
-                setattr(parent, name, shared[key])
-            elif type(child) is NewGELUActivation:  # the same function, in one pass and not eight
-                setattr(parent, name, nn.GELU("tanh"))
+    swap_linears(
+        network,
+        lambda layer: type(layer) in (nn.Linear, Conv1D),
+        lambda layer: PackedLinear(
+            ops, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias
+        ),
+    )
+    for name, module in list(network.named_modules(remove_duplicate=False)):
+        if type(module) is NewGELUActivation:  # the same function, in one pass and not eight
+            network.set_submodule(name, nn.GELU("tanh"))
     for parameter in network.parameters():
         parameter.data = parameter.to(ops.device, ops.dtype)
     for buffer in network.buffers():

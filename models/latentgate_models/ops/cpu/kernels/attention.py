@@ -1,11 +1,11 @@
 """Paged causal attention.
 
-A page holds PANEL tokens. Its keys are stored transposed, as one panel [head_dim, PANEL], and its
-values as panels [PANEL tokens, PANEL of head_dim], so both products are the matrix tile's. In a
+A KV cache block holds PANEL tokens. Its keys are stored transposed, as one panel [head_dim, PANEL],
+and its values as panels [PANEL tokens, PANEL of head_dim], so both matmuls are `times_panel`. In a
 cache of `PAIRS`, each line of a panel stands for two.
 
-A task is one KV head of one piece: the tokens of a span between two multiples of PIECE, or those of
-a few short spans with a common beginning, whose pages are then read once for all.
+A task is one KV head of one query tile: the tokens of a span between two multiples of Q_TILE, or
+those of a few short spans with a common prefix, whose blocks are then read once for all.
 
 Scores are in units of log 2. A query's state is its top score, then at LANES a vector that adds up
 to its total weight, and at PANEL its weighted values.
@@ -34,43 +34,43 @@ from latentgate_models.ops.cpu.vector import (
     two_vectors,
 )
 
-PIECE = 16
-SHARERS = 4  # tokens in a piece of several spans; more would leave too few tasks
-STRETCH = 256  # keys in one round of the running softmax; rounds start at multiples of it
-PAGES = STRETCH // PANEL
+Q_TILE = 16
+SHARED_PREFIX_ROWS = 4  # tokens in a query tile of several spans; more would leave too few tasks
+KV_TILE = 256  # keys in one step of the online softmax; tiles start at multiples of it
+KV_TILE_BLOCKS = KV_TILE // PANEL
 HEADROOM = 8  # by how much a score may pass the top before the state is rescaled
 FLOOR = np.float32(-1e30)  # a top that no score has raised; unlike -inf, it can be subtracted
 
 
-def remember(
+def store_kv(
     task: int,
     thread: int,
     k: Array,  # [rows, kv_heads, head_dim]
     v: Array,
-    keys: Array,  # [pages, kv_heads, head_dim, PANEL]
-    values: Array,  # [pages, kv_heads, panels, PANEL, PANEL]
+    keys: Array,  # [blocks, kv_heads, head_dim, PANEL]
+    values: Array,  # [blocks, kv_heads, panels, PANEL, PANEL]
     positions: Array,  # [rows]
-    pieces: Array,  # [pieces + 1], where each starts among the rows
-    offsets: Array,  # [rows + 1], where each one's page table starts in `tables`
-    tables: Array,
+    q_tiles: Array,  # [query tiles + 1], where each starts among the rows
+    offsets: Array,  # [rows + 1], where each one's block table starts in `block_tables`
+    block_tables: Array,
     operands: Array,  # as in `attend`
 ) -> None:
-    head, piece = divmod(task, len(pieces) - 1)
+    head, q_tile = divmod(task, len(q_tiles) - 1)
     key = operands[thread, 0, : keys.shape[2]]
-    for row in range(pieces[piece], pieces[piece + 1]):
+    for row in range(q_tiles[q_tile], q_tiles[q_tile + 1]):
         index, slot = divmod(positions[row], PANEL)
-        page = tables[offsets[row] + index]
+        block = block_tables[offsets[row] + index]
         scale(k[row, head], 1, key)
         for i in range(len(key)):
-            keys[page, head, i, slot] = key[i]
+            keys[block, head, i, slot] = key[i]
         line, second = divmod(slot, per_word(values))
         for i in range(0, values.shape[2] * PANEL, LANES):
-            target = values[page, head, i // PANEL, line]
+            target = values[block, head, i // PANEL, line]
             store_across(target, i % PANEL, load(v[row, head], i, 0), second)
 
 
 @helper
-def _raise_top(scores: Array, low: int, high: int, cap: float, state: Array) -> None:
+def _update_max(scores: Array, low: int, high: int, cap: float, state: Array) -> None:
     """Hides one query's scores outside [low, high), and raises its top if it must."""
     if cap:
         for i in range(0, len(scores), LANES):
@@ -81,8 +81,8 @@ def _raise_top(scores: Array, low: int, high: int, cap: float, state: Array) -> 
         store(scores, i, -INFINITY)
     even = odd = splat(-INFINITY)
     for i in range(0, len(scores), PANEL):
-        page = two_vectors(scores, i)
-        x, y = load(page, 0, 0), load(page, LANES, 0)
+        block = two_vectors(scores, i)
+        x, y = load(block, 0, 0), load(block, LANES, 0)
         even, odd = if_less(even, x, x, even), if_less(odd, y, y, odd)
     top = peak(if_less(even, odd, odd, even))
     if top > state[0] + HEADROOM:
@@ -92,7 +92,7 @@ def _raise_top(scores: Array, low: int, high: int, cap: float, state: Array) -> 
 
 
 @helper
-def _weigh(scores: Array, state: Array, weights: Array) -> None:
+def _softmax_weights(scores: Array, state: Array, weights: Array) -> None:
     """`weights` may start where `scores` does."""
     top, sums = state[0], load(state, LANES, 0)
     for i in range(0, len(scores), PANEL):
@@ -105,59 +105,63 @@ def _weigh(scores: Array, state: Array, weights: Array) -> None:
 
 
 @helper
-def _round(
+def _attend_kv_tile(
     start: int,
-    positions: Array,  # of the tokens that read these pages; the last reads furthest
+    positions: Array,  # of the tokens that read these blocks; the last reads furthest
     keys: Array,  # of one KV head
     values: Array,
-    pages: Array,
-    following: Array,  # the keys that the next round is likely to start with
+    block_table: Array,
+    following: Array,  # the keys that the next KV tile is likely to start with
     window: int,
     cap: float,
     scratch: Array,  # the queries' rows
     operands: Array,
 ) -> None:
-    """Takes the stretch from `start` into the queries' states."""
-    length, split = min(STRETCH, positions[-1] + 1 - start), _split(values)
+    """Takes the KV tile from `start` into the queries' states."""
+    length, split = min(KV_TILE, positions[-1] + 1 - start), _split(values)
     count, group = -(-length // PANEL), len(scratch) // len(positions)
-    scores, states = scratch[:, : count * PANEL], scratch[:, STRETCH:split]
+    scores, states = scratch[:, : count * PANEL], scratch[:, KV_TILE:split]
     queries = operands[:, split : split + keys.shape[1]]
-    # With few queries this is bound by memory, so each product fetches for a later one.
+    # With few queries this is bound by memory, so each matmul fetches for a later one.
     for i in range(count):
-        ahead = keys[pages[i + 1]] if i + 1 < count else values[pages[0], 0]
+        ahead = keys[block_table[i + 1]] if i + 1 < count else values[block_table[0], 0]
         target = scores[:, i * PANEL :]
-        times_panel(queries, keys[pages[i]], target, False, ahead.ctypes.data, None, None)
+        times_panel(queries, keys[block_table[i]], target, False, ahead.ctypes.data, None, None)
     # Two passes, so that the processor can overlap one query's reductions with the next's.
     for token, position in enumerate(positions):
         high = position + 1 - start
         for query in range(token * group, (token + 1) * group):
-            _raise_top(scores[query], high - window, high, cap, states[query])
+            _update_max(scores[query], high - window, high, cap, states[query])
     for query in range(len(scores)):
-        _weigh(scores[query], states[query], operands[query])
+        _softmax_weights(scores[query], states[query], operands[query])
     weights, lines = operands[:, : -(-length // per_word(values))], values.shape[2]
     for i in range(count):
         x = weights[:, i * lines : (i + 1) * lines]
         for panel in range(values.shape[1]):
-            ahead = values[pages[i + 1], panel] if i + 1 < count else following[panel * lines :]
+            ahead = (
+                values[block_table[i + 1], panel] if i + 1 < count else following[panel * lines :]
+            )
             sums = states[:, (1 + panel) * PANEL :]
-            times_panel(x, values[pages[i], panel], sums, True, ahead.ctypes.data, None, None)
+            times_panel(x, values[block_table[i], panel], sums, True, ahead.ctypes.data, None, None)
 
 
 @helper
 def _split(values: Array) -> int:
     """Where the query itself starts in its row of the scratch."""
-    return int(STRETCH + PANEL + values.shape[-3] * PANEL)
+    return int(KV_TILE + PANEL + values.shape[-3] * PANEL)
 
 
 @helper
-def _share(row: int, start: int, positions: Array, offsets: Array, tables: Array) -> bool:
-    """Whether a row reads the same pages from `start` on as the row before."""
+def _same_blocks(
+    row: int, start: int, positions: Array, offsets: Array, block_tables: Array
+) -> bool:
+    """Whether a row reads the same blocks from `start` on as the row before."""
     ours, theirs = offsets[row] + start // PANEL, offsets[row - 1] + start // PANEL
     if ours == theirs:
         return True
-    same = min(positions[row], positions[row - 1]) >= start + STRETCH
-    for i in range(PAGES):
-        same = same and tables[ours + i] == tables[theirs + i]
+    same = min(positions[row], positions[row - 1]) >= start + KV_TILE
+    for i in range(KV_TILE_BLOCKS):
+        same = same and block_tables[ours + i] == block_tables[theirs + i]
     return bool(same)
 
 
@@ -168,21 +172,21 @@ def attend(
     keys: Array,
     values: Array,
     positions: Array,
-    pieces: Array,
+    q_tiles: Array,
     offsets: Array,
-    tables: Array,
+    block_tables: Array,
     factor: float,
     window: int,
     cap: float,
     sinks: Array,  # [heads], or empty
     out: Array,  # [rows, heads, head_dim]
-    scratch: Array,  # [threads, queries, (STRETCH scores, the state, the query)]
+    scratch: Array,  # [threads, queries, (KV_TILE scores, the state, the query)]
     operands: Array,  # the same memory, with the cache's type
 ) -> None:
-    kv_head, piece = divmod(task, len(pieces) - 1)
-    first, last, group = pieces[piece], pieces[piece + 1], q.shape[1] // keys.shape[1]
+    kv_head, q_tile = divmod(task, len(q_tiles) - 1)
+    first, last, group = q_tiles[q_tile], q_tiles[q_tile + 1], q.shape[1] // keys.shape[1]
     split, earliest, latest = _split(values), positions[first], 0
-    states, queries = scratch[thread, :, STRETCH:split], operands[thread, :, split:]
+    states, queries = scratch[thread, :, KV_TILE:split], operands[thread, :, split:]
     for row in range(first, last):
         earliest, latest = min(earliest, positions[row]), max(latest, positions[row])
         for i in range(group):
@@ -193,24 +197,26 @@ def attend(
                 store(states[query], at, 0)
             states[query, LANES] = len(sinks) > 0
 
-    for start in range(max(earliest - window + 1, 0) // STRETCH * STRETCH, latest + 1, STRETCH):
+    for start in range(max(earliest - window + 1, 0) // KV_TILE * KV_TILE, latest + 1, KV_TILE):
         row = first
         for end in range(first + 1, last + 1):
-            if end < last and _share(end, start, positions, offsets, tables):
+            if end < last and _same_blocks(end, start, positions, offsets, block_tables):
                 continue
             if positions[row] >= start:
                 here = offsets[row] + start // PANEL
-                after = here + PAGES if start + STRETCH <= positions[row] else offsets[last]
+                after = (
+                    here + KV_TILE_BLOCKS if start + KV_TILE <= positions[row] else offsets[last]
+                )
                 if end < last and positions[end] >= start:
                     after = offsets[end] + start // PANEL
                 own = slice((row - first) * group, (end - first) * group)
-                _round(
+                _attend_kv_tile(
                     start,
                     positions[row:end],
                     keys[:, kv_head],
                     values[:, kv_head],
-                    tables[here:],
-                    keys[tables[after], kv_head],
+                    block_tables[here:],
+                    keys[block_tables[after], kv_head],
                     window,
                     cap * LOG2_E,
                     scratch[thread, own],

@@ -37,12 +37,15 @@ def take(row: int, _: int, x: Array, rows: Array, out: Array) -> None:
     scale(x[rows[row]], 1, out[row])
 
 
-def rotary(row: int, _: int, x: Array, turns: Array, positions: Array) -> None:
-    half = turns.shape[2]
+def rotary(row: int, _: int, x: Array, rope_table: Array, positions: Array) -> None:
+    half = rope_table.shape[2]
     for head in range(x.shape[1]):
         firsts, seconds = x[row, head, :half], x[row, head, half:]
         for i in range(0, half, LANES):
-            cos, sin = load(turns[positions[row], 0], i, 0), load(turns[positions[row], 1], i, 0)
+            cos, sin = (
+                load(rope_table[positions[row], 0], i, 0),
+                load(rope_table[positions[row], 1], i, 0),
+            )
             first, second = load(firsts, i, 0), load(seconds, i, 0)
             store(firsts, i, first * cos - second * sin)
             store(seconds, i, second * cos + first * sin)

@@ -1,13 +1,12 @@
-"""Runs a list of kernels on all cores, in one call that does not hold the GIL.
+"""Runs a `Program` on all cores, in one call that does not hold the GIL.
 
 A decoding step is hundreds of operations of some microseconds each, so neither Python nor a
-thread pool's fork and join may come between them. Each thread takes its own share of an
-operation's tasks and then what is left of the others' shares. A core that is busy with the gateway
+fork and join of threads may come between them. Each thread takes its own range of an
+operation's tasks and then steals what is left of the others'. A core that is busy with the gateway
 therefore slows a step down without stopping it.
 """
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -16,40 +15,16 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
-from latentgate_models.ops.cpu.compiler import Argument, cached_on_disk, compiled, encode
+from latentgate_models.ops.cpu.runtime.compiler import cached_on_disk
+from latentgate_models.ops.cpu.runtime.program import Program
 from latentgate_models.ops.cpu.vector import I64, helper
 
 LINE = 16  # words between counters, so that no two share a cache line
-TABLE, COUNTERS, RUN, INSIDE, AWAKE = range(0, 5 * LINE, LINE)  # the words of the board
+TABLE, COUNTERS, RUN, INSIDE, AWAKE = range(0, 5 * LINE, LINE)  # the control words
 SPINS, YIELDS = 2000, 1000  # how a wait escalates, before it sleeps
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
 _sleep: Any = types.ExternalFunction("usleep", types.int32(types.uint32))
-
-
-class Program:
-    """Kernel calls in order, each with a number of tasks that may run side by side."""
-
-    def __init__(self) -> None:
-        self._calls: list[int] = []
-        self._words: list[int] = []
-        self._encoded: dict[int, Any] = {}  # by id; holding an argument keeps its memory ours
-        self._table: np.ndarray | None = None
-
-    def add(self, kernel: Callable[..., None], tasks: int, *arguments: Argument) -> None:
-        kinds, offset = [], len(self._words)
-        for argument in arguments:
-            if not (known := self._encoded.get(id(argument))):
-                known = self._encoded[id(argument)] = (*encode(argument), argument)
-            kinds.append(known[0])
-            self._words += known[1]
-        self._calls += compiled(kernel, tuple(kinds)).address, tasks, offset
-
-    def table(self) -> np.ndarray:
-        """The number of calls; each one's (entry, tasks, offset of its words); then the words."""
-        if self._table is None:
-            self._table = np.array([len(self._calls) // 3, *self._calls, *self._words], np.int64)
-        return self._table
 
 
 def _word(b: ir.IRBuilder, base: ir.Value, index: ir.Value) -> ir.Value:
@@ -75,7 +50,7 @@ def _add(_: Any, base: Any, index: Any, amount: Any) -> Any:
 
 
 @intrinsic
-def _call(_: Any, entry: Any, task: Any, thread: Any, block: Any) -> Any:
+def _call(_: Any, entry: Any, task: Any, thread: Any, args: Any) -> Any:
     def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> None:
         function = ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer()
         b.call(b.inttoptr(values[0], function), values[1:])
@@ -96,41 +71,41 @@ def _await(base: int, index: int, value: int) -> None:
 
 
 @helper
-def _work(board: int, thread: int, threads: int) -> None:
-    table, counters = _get(board, TABLE), _get(board, COUNTERS)
+def _work(control: int, thread: int, threads: int) -> None:
+    table, counters = _get(control, TABLE), _get(control, COUNTERS)
     calls = _get(table, 0)
     for call in range(calls):
         entry, tasks = _get(table, 3 * call + 1), _get(table, 3 * call + 2)
-        block = table + 8 * (1 + 3 * calls + _get(table, 3 * call + 3))
+        args = table + 8 * (1 + 3 * calls + _get(table, 3 * call + 3))
         finished, done = call * (threads + 1) * LINE, 0
-        for turn in range(threads):
-            owner = (thread + turn) % threads
+        for offset in range(threads):
+            owner = (thread + offset) % threads
             taken = finished + (1 + owner) * LINE
             start, end = -(-tasks * owner // threads), -(-tasks * (owner + 1) // threads)
             while start + _get(counters, taken) < end:
                 task = start + _add(counters, taken, 1)
                 if task < end:
-                    _call(entry, task, thread, block)
+                    _call(entry, task, thread, args)
                     done += 1
         if done:
             _add(counters, finished, done)
         _await(counters, finished, tasks)
 
 
-def _lead(board: np.ndarray, table: np.ndarray, counters: np.ndarray, threads: int) -> None:
-    """The board's RUN is odd while helpers may enter."""
+def _run_caller(control: np.ndarray, table: np.ndarray, counters: np.ndarray, threads: int) -> None:
+    """The control word RUN is odd while workers may enter."""
     counters[::LINE] = 0
-    board[TABLE], board[COUNTERS] = table.ctypes.data, counters.ctypes.data
-    address = np.int64(board.ctypes.data)
+    control[TABLE], control[COUNTERS] = table.ctypes.data, counters.ctypes.data
+    address = np.int64(control.ctypes.data)
     _add(address, RUN, 1)
     _work(address, 0, threads)
     _add(address, RUN, 1)
     _await(address, INSIDE, 0)
 
 
-def _help(board: np.ndarray, thread: int, threads: int) -> None:
+def _run_worker(control: np.ndarray, thread: int, threads: int) -> None:
     """Joins each run, and returns once none has come for about a millisecond."""
-    address, joined, idle = np.int64(board.ctypes.data), 0, 0
+    address, joined, idle = np.int64(control.ctypes.data), 0, 0
     _add(address, AWAKE, 1)
     while idle < 3 * YIELDS:
         run = _get(address, RUN)
@@ -147,37 +122,39 @@ def _help(board: np.ndarray, thread: int, threads: int) -> None:
 
 
 with cached_on_disk():
-    _lead, _help = (numba.njit(cache=True, nogil=True)(function) for function in (_lead, _help))
+    _run_caller, _run_worker = (
+        numba.njit(cache=True, nogil=True)(function) for function in (_run_caller, _run_worker)
+    )
 
 
-class Crew:
-    """The calling thread and `threads - 1` helpers. Programs of several callers take turns."""
+class ThreadPool:
+    """The calling thread and `threads - 1` workers. It runs one program at a time."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._board = np.zeros(5 * LINE, np.int64)
+        self._control = np.zeros(5 * LINE, np.int64)
         self._counters, self._busy = np.empty(0, np.int64), False
-        self._called, self._turn = threading.Condition(), threading.Lock()
-        _help(self._board, 0, threads)  # compiled here, and not by every helper at once
+        self._called, self._lock = threading.Condition(), threading.Lock()
+        _run_worker(self._control, 0, threads)  # compiled here, not by every worker at once
         for thread in range(1, threads):
-            threading.Thread(target=self._stand_by, args=[thread], daemon=True).start()
+            threading.Thread(target=self._worker_loop, args=[thread], daemon=True).start()
 
     def run(self, program: Program) -> None:
         table = program.table()
-        with self._turn:
+        with self._lock:
             self._busy = True
-            if self._board[AWAKE] < self.threads - 1:
+            if self._control[AWAKE] < self.threads - 1:
                 with self._called:
                     self._called.notify_all()
             if len(self._counters) < (size := table[0] * (self.threads + 1) * LINE):
                 self._counters = np.empty(size, np.int64)
             try:
-                _lead(self._board, table, self._counters[:size], self.threads)
+                _run_caller(self._control, table, self._counters[:size], self.threads)
             finally:
                 self._busy = False
 
-    def _stand_by(self, thread: int) -> None:
+    def _worker_loop(self, thread: int) -> None:
         while True:
-            with self._called:  # a call may have come while this helper was on its way here
+            with self._called:  # a call may have come while this worker was on its way here
                 self._called.wait_for(lambda: self._busy)
-            _help(self._board, thread, self.threads)
+            _run_worker(self._control, thread, self.threads)

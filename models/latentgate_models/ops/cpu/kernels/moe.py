@@ -1,4 +1,4 @@
-"""Sends rows to their experts and back. Between the two, `linear` reads only the experts in use."""
+"""Mixture-of-experts routing. In between, `matmul.linear` reads only the experts in use."""
 
 from latentgate_models.ops.cpu.vector import (
     LANES,
@@ -13,8 +13,10 @@ from latentgate_models.ops.cpu.vector import (
 )
 
 
-def choose(row: int, _: int, logits: Array, normalize: int, chosen: Array, shares: Array) -> None:
-    """Fills chosen and shares, both [rows, experts for each], best first. Spoils `logits`."""
+def topk_softmax(
+    row: int, _: int, logits: Array, normalize: int, chosen: Array, topk_weights: Array
+) -> None:
+    """Fills both [rows, experts for each], best first. Overwrites `logits`."""
     mass = logits[row]
     whole, taken = exponentiate(mass, largest(mass), 1, mass), 0.0
     for rank in range(chosen.shape[1]):
@@ -22,13 +24,15 @@ def choose(row: int, _: int, logits: Array, normalize: int, chosen: Array, share
         for expert in range(len(mass)):
             if mass[expert] > mass[best]:
                 best = expert
-        chosen[row, rank], shares[row, rank] = best, mass[best]
+        chosen[row, rank], topk_weights[row, rank] = best, mass[best]
         taken += mass[best]
         mass[best] = -1
-    scale(shares[row], 1 / (taken if normalize else whole), shares[row])
+    scale(topk_weights[row], 1 / (taken if normalize else whole), topk_weights[row])
 
 
-def group(_: int, __: int, chosen: Array, cursors: Array, groups: Array, sources: Array) -> None:
+def sort_by_expert(
+    _: int, __: int, chosen: Array, cursors: Array, groups: Array, sources: Array
+) -> None:
     """Sorts the (row, rank) pairs by expert, in one task.
 
     `sources` gets each place's row, and `chosen` each pair's place. Unused groups are left empty.
@@ -52,9 +56,11 @@ def group(_: int, __: int, chosen: Array, cursors: Array, groups: Array, sources
             cursors[expert] += 1
 
 
-def mix(row: int, _: int, results: Array, places: Array, shares: Array, out: Array) -> None:
+def weighted_sum(
+    row: int, _: int, results: Array, places: Array, topk_weights: Array, out: Array
+) -> None:
     for i in range(0, out.shape[1], LANES):
         mixed = splat(0)
         for rank, place in enumerate(places[row]):
-            mixed = fma(load(results[place], i, 0), shares[row, rank], mixed)
+            mixed = fma(load(results[place], i, 0), topk_weights[row, rank], mixed)
         store(out[row], i, load(out[row], i, 0) + mixed)

@@ -10,7 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
-BLOCK = 64 << 20
+CHUNK = 64 << 20
 
 
 class Arena:
@@ -28,11 +28,11 @@ class Arena:
         if size > len(self._rest):
             if size > psutil.virtual_memory().available:  # the system would promise it, then kill
                 raise MemoryError
-            block = mmap.mmap(-1, max(size, BLOCK), mmap.MAP_PRIVATE)
+            chunk = mmap.mmap(-1, max(size, CHUNK), mmap.MAP_PRIVATE)
             if hasattr(mmap, "MADV_HUGEPAGE"):
                 with suppress(OSError):  # the kernel was built without them
-                    block.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = torch.frombuffer(block, dtype=torch.uint8)
+                    chunk.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = torch.frombuffer(chunk, dtype=torch.uint8)
         taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
         return taken.view(dtype).view(shape)
 

@@ -1,7 +1,7 @@
 """Compiles a kernel for its arguments' types, behind one C signature, and caches it on disk.
 
 A kernel is `kernel(task, thread, *arguments)`. Its arguments are tensors, numbers or None, and
-reach it as a block of 64-bit words, so that a whole forward pass can be a table of numbers.
+reach it as an array of 64-bit words, so that a whole forward pass can be a table of numbers.
 """
 
 import ast
@@ -32,12 +32,12 @@ Argument = torch.Tensor | np.ndarray | int | float | None
 Kind = tuple[Any, int]  # element type and number of axes; (int, 0) and (float, 0) are scalars
 
 _NUMPY = {np.dtype(np.float32): torch.float32, np.dtype(np.int32): torch.int32}
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 
 
 @contextmanager
 def cached_on_disk() -> Iterator[None]:
-    """Numba notices a change to a function's own file only, so the folder is named for them all."""
+    """Numba checks only a function's own file, so all of `ops.cpu` names the folder."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "latentgate"
     before = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = str(Path(before or home) / sha256(_SOURCES).hexdigest()[:16])
@@ -68,8 +68,8 @@ def _decoder(kinds: tuple[Kind, ...]) -> Any:
     ]
 
     def generate(context: Any, b: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> Any:
-        block = b.inttoptr(values[0], I64.as_pointer())
-        words = (b.load(b.gep(block, [I64(i)])) for i in range(1 << 16))
+        args = b.inttoptr(values[0], I64.as_pointer())
+        words = (b.load(b.gep(args, [I64(i)])) for i in range(1 << 16))
         decoded = []
         for member in members:
             if hasattr(member, "ndim"):
@@ -84,15 +84,15 @@ def _decoder(kinds: tuple[Kind, ...]) -> Any:
                 decoded.append(b.bitcast(next(words), context.get_value_type(member)))
         return context.make_tuple(b, signature.return_type, decoded)
 
-    return intrinsic(lambda _, block: (numba.types.Tuple(members)(block), generate))
+    return intrinsic(lambda _, args: (numba.types.Tuple(members)(args), generate))
 
 
 _kernel: Any = None  # these two stand for the globals that each copy of `_entry` is given
 _decode: Any = None
 
 
-def _entry(task: int, thread: int, block: int) -> None:
-    _kernel(task, thread, *_decode(block))
+def _entry(task: int, thread: int, args: int) -> None:
+    _kernel(task, thread, *_decode(args))
 
 
 @cache
@@ -122,7 +122,7 @@ def _read(module: str) -> tuple[bytes, list[str]]:
 
 @cache
 def compiled(kernel: Callable[..., None], kinds: tuple[Kind, ...]) -> Any:
-    """Its `address` is that of `void entry(int64 task, int64 thread, int64 block)`."""
+    """Its `address` is that of `void entry(int64 task, int64 thread, int64 args)`."""
     # A closure would be simpler, but Numba never finds one in its cache again.
     scope = {"__name__": __name__, "_kernel": helper(kernel), "_decode": _decoder(kinds)}
     entry = FunctionType(_entry.__code__, scope)

@@ -1,4 +1,4 @@
-"""Launches that keep recurring are recorded once, as a CUDA graph, and then cost one launch."""
+"""CUDA graph capture and replay: launches that recur are captured once, and then cost one."""
 
 import gc
 from collections.abc import Callable, Hashable
@@ -7,8 +7,8 @@ import torch
 
 Run = Callable[[], object]
 
-SIGHTINGS = 2  # of a key before it is recorded. The first compiles kernels and makes buffers.
-KEYS = 512  # that are remembered
+WARMUP_RUNS = 2  # of a key before it is captured. The first compiles kernels and makes buffers.
+KEYS = 512  # that are kept
 
 
 def bucket(count: int) -> int:
@@ -17,9 +17,9 @@ def bucket(count: int) -> int:
     return -(-count // step) * step
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
-        self._known: dict[Hashable, Run | int] = {}  # a replay, or the sightings so far
+        self._known: dict[Hashable, Run | int] = {}  # a replay, or the runs so far
         # Graphs run one at a time and leave nothing in their scratch memory, so they share it.
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self._first: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
@@ -29,24 +29,24 @@ class Graphs:
         known = self._known.pop(key, 0)
         if isinstance(known, int):
             forward()
-            known = known + 1 if known + 1 < SIGHTINGS else self._record(forward)
+            known = known + 1 if known + 1 < WARMUP_RUNS else self._capture(forward)
         else:
             known()
         self._known[key] = known
         if len(self._known) > KEYS:
             del self._known[next(iter(self._known))]
 
-    def _record(self, forward: Run) -> Run:
-        """Recording runs nothing. On a CPU, as in a graph, the first arguments are kept."""
+    def _capture(self, forward: Run) -> Run:
+        """Capturing runs nothing. On a CPU, as in a graph, the first arguments are kept."""
         if self._pool is None:
             return forward
         graph, mode = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
         # Other threads go on using the GPU, which the default mode would take for an error.
-        recording = torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local")
+        capturing = torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local")
         gc.disable()  # freeing an old graph would spoil this one
         try:
             # Starting makes generator state that all graphs write to, so not in inference mode.
-            with torch.inference_mode(False), recording, torch.inference_mode(mode):
+            with torch.inference_mode(False), capturing, torch.inference_mode(mode):
                 forward()
         finally:
             gc.enable()

@@ -5,8 +5,8 @@ four steps of depth, the first two take one multiplication:
 
     x₀w₀ + x₁w₁ = (x₀ + w₁)(x₁ + w₀) - x₀x₁ - w₀w₁
 
-The last two terms, summed over depth, are a row's and a column's "excess", and are found once.
-Rows and columns are first balanced: scaled to one size, so that neither drowns the other.
+The last two terms, summed over depth, are a row's and a column's correction, and are found once.
+Rows and columns are first balanced: scaled to one size, so that their sum rounds neither away.
 """
 
 import numpy as np
@@ -30,10 +30,10 @@ def linear(
     task: int,
     _: int,
     x: Array,  # [rows, depth]
-    terms: Array | None,  # [rows, (excess, scale)] if they are balanced
+    terms: Array | None,  # [rows, (correction, scale)] if they are balanced
     groups: Array,  # [groups, (expert, first row, end row)]
     panels: Array,  # [experts, panels, depth, PANEL]
-    affine: Array,  # [experts, panels, (scale, bias, excess), PANEL]
+    affine: Array,  # [experts, panels, (scale, bias, correction), PANEL]
     out: Array,  # [rows, columns]
     add: int,
 ) -> None:
@@ -64,5 +64,5 @@ def balance(row: int, _: int, x: Array, out: Array, terms: Array) -> None:
     size = np.int32(size.view(np.int32) & 0x7F800000).view(np.float32)  # a power of two
     factor = np.float32(1) / size
     scale(source, factor, out[row])
-    excess = total(if_bit(0x1111, products, 0))  # of every fourth number and its neighbour
-    terms[row, 0], terms[row, 1] = excess * factor * factor, size
+    correction = total(if_bit(0x1111, products, 0))  # of every fourth number and its neighbour
+    terms[row, 0], terms[row, 1] = correction * factor * factor, size

@@ -1,0 +1,1 @@
+"""The kernels. Each is `kernel(task, thread, *arguments)`, compiled by `runtime.compiler`."""
