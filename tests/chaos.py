@@ -1,4 +1,4 @@
-"""Mixed jobs through a real cluster, calm and then under faults, with clients that resume."""
+"""Mixed jobs through a real cluster, without and with faults, and clients that resume."""
 
 import random
 import signal
@@ -40,7 +40,7 @@ def mixed_jobs(model, count, images):
             yield "completions", usual | length | KINDS[seed % len(KINDS)]
 
 
-class Storm:
+class ChaosTest:
     def __init__(self, cluster, images=False):
         self.model, self.images = str(cluster.folder / "model"), images
         save_random(self.model, "llama")
@@ -56,21 +56,21 @@ class Storm:
         self.random, self.seen = random.Random(0), Counter()
 
     def run(self, count, faults=0):
-        """Each job's outputs, by choice. Jobs go in waves, and a fault strikes inside each wave."""
+        """Each job's outputs, by choice. Jobs go in waves, and a fault is injected in each wave."""
         jobs, waves, futures = list(mixed_jobs(self.model, count, self.images)), max(faults, 1), []
         with ThreadPoolExecutor(12) as pool:
             for wave, fault in zip(range(waves), cycle(FAULTS)):
                 own = jobs[wave * count // waves : (wave + 1) * count // waves]
-                started = [pool.submit(self.see_through, *job) for job in own]
+                started = [pool.submit(self.run_job, *job) for job in own]
                 futures += started
                 if faults:
                     list(islice(as_completed(started), len(own) // 4))
                     self.seen["faults with jobs open"] += not all(f.done() for f in started)
-                    self.strike(fault)
-                eventually(partial(self.settled, started), 200)
+                    self.inject(fault)
+                eventually(partial(self.recovered, started), 200)
         return [future.result() for future in futures]
 
-    def settled(self, futures):
+    def recovered(self, futures):
         """Whether all jobs are done and all processes back. One that starts without Redis exits."""
         for process in self.workers + self.gateways:
             if process.popen.poll() is not None:
@@ -79,7 +79,7 @@ class Storm:
         live = [gateway.metric("latentgate_workers") for gateway in self.gateways]
         return min(live) >= len(self.workers) and all(future.done() for future in futures)
 
-    def strike(self, fault):
+    def inject(self, fault):
         self.seen[fault] += 1
         if fault == "freeze a worker":
             worker = self.random.choice(self.workers)
@@ -92,7 +92,7 @@ class Storm:
         victim.kill()
         victim.start()
 
-    def see_through(self, path, body):
+    def run_job(self, path, body):
         """A job is sent again only if no gateway ever said that it had it."""
         job_id, received, deadline = None, [], time.monotonic() + 200
         for gateway in cycle(self.random.sample(self.gateways, 2)):
@@ -118,7 +118,7 @@ class Storm:
             time.sleep(0.1)
         return None
 
-    def takeovers(self):
+    def failovers(self):
         return sum(worker.output().count("requeued") for worker in self.workers)
 
 

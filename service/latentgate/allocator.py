@@ -11,7 +11,7 @@ def trim() -> None:
         malloc_trim(0)
 
 
-def settle() -> None:
+def freeze() -> None:
     """Call when start-up is over."""
     trim()
     gc.freeze()  # the libraries' objects would make each full collection a pause in every stream

@@ -40,7 +40,7 @@ def serve(settings: ServeSettings) -> None:
         transport = connect()
     else:
         transport = local = LocalTransport()
-        connect = local.share()
+        connect = local.serve()
     with _workers_metrics() as registry:
         server, listeners = _gateway(settings, transport, settings.model, settings.model, registry)
         give_up = partial(setattr, server, "should_exit", True)

@@ -33,11 +33,11 @@ class Logfmt(logging.Formatter):
             **getattr(record, "fields", {}),
         }
         if record.exc_info and (error := record.exc_info[1]):
-            fields |= _blame(error)
+            fields |= _error_fields(error)
         return " ".join(f"{name}={_quoted(str(value))}" for name, value in fields.items())
 
 
-def _blame(error: BaseException) -> dict[str, str]:
+def _error_fields(error: BaseException) -> dict[str, str]:
     """An exception's text can quote a prompt, so only its type and place are logged."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]

@@ -29,13 +29,13 @@ logger = logging.getLogger(__name__)
 Connect = Callable[[], Transport]
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     model: str
     device: str
-    share: float = 1.0  # of a GPU's memory
+    memory_fraction: float = 1.0  # of a GPU's memory
 
 
-def seats(models: list[str], device: str) -> list[Seat]:
+def placements(models: list[str], device: str) -> list[Placement]:
     """Models take the GPUs in turn. They share one only if there are too few."""
     if device in ("auto", "cuda"):
         devices = [f"cuda:{index}" for index in range(count_gpus())] or [device]
@@ -43,7 +43,7 @@ def seats(models: list[str], device: str) -> list[Seat]:
         devices = [device]
     turns = range(max(len(models), len(devices)))
     taken = [devices[turn % len(devices)] for turn in turns]
-    return [Seat(models[i % len(models)], taken[i], 1 / taken.count(taken[i])) for i in turns]
+    return [Placement(models[i % len(models)], taken[i], 1 / taken.count(taken[i])) for i in turns]
 
 
 def count_gpus() -> int:
@@ -66,12 +66,14 @@ class Supervisor:
     ) -> None:
         self.failure: str | None = None
         self._settings, self._connect, self._give_up = settings, connect, give_up
-        self._processes: dict[Seat, BaseProcess] = {}
+        self._processes: dict[Placement, BaseProcess] = {}
         self._stopping, self._starting = Event(), Lock()
 
     def __enter__(self) -> Self:
-        for seat in seats(list(dict.fromkeys(self._settings.model)), self._settings.device):
-            Thread(target=self._keep, args=[seat], daemon=True).start()
+        for placement in placements(
+            list(dict.fromkeys(self._settings.model)), self._settings.device
+        ):
+            Thread(target=self._supervise, args=[placement], daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -83,20 +85,20 @@ class Supervisor:
             process.join(10)
             process.kill()
 
-    def _keep(self, seat: Seat) -> None:
-        context, model, has_loaded = multiprocessing.get_context("spawn"), seat.model, False
+    def _supervise(self, placement: Placement) -> None:
+        context, model, has_loaded = multiprocessing.get_context("spawn"), placement.model, False
         while True:
-            verdict, report = context.Pipe(duplex=False)
+            load_result, report = context.Pipe(duplex=False)
             with self._starting, report:
                 if self._stopping.is_set():
                     return
                 process = context.Process(
-                    target=_work, args=[seat, self._settings, self._connect, report]
+                    target=_run_worker, args=[placement, self._settings, self._connect, report]
                 )
                 process.start()
-                self._processes[seat] = process
+                self._processes[placement] = process
             try:
-                failure = verdict.recv()
+                failure = load_result.recv()
             except EOFError:
                 failure = f"the worker for {model} died while loading; is there enough memory?"
             has_loaded |= failure is None
@@ -111,20 +113,22 @@ class Supervisor:
             self._stopping.wait(5 if failure else 0)
 
 
-def _work(seat: Seat, settings: ServeSettings, connect: Connect, report: Connection) -> None:
+def _run_worker(
+    placement: Placement, settings: ServeSettings, connect: Connect, report: Connection
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, open streams still need us
     Thread(target=_end_with_parent, daemon=True).start()
     logs.configure()
     forbid_hub_kernels()
     try:
-        with short_of_memory(seat.model):
-            own = settings.model_copy(update={"device": seat.device})
-            engine = load_engine(seat.model, own, seat.share)
+        with short_of_memory(placement.model):
+            own = settings.model_copy(update={"device": placement.device})
+            engine = load_engine(placement.model, own, placement.memory_fraction)
     except LoadError as error:
         report.send(str(error))
         sys.exit(1)
     with suppress(SystemExit):
-        serve_engine(engine, seat.model, connect(), ready=lambda: report.send(None))
+        serve_engine(engine, placement.model, connect(), ready=lambda: report.send(None))
     atexit.register(os._exit, 0)  # tearing Triton down would only print warnings of leaks
 
 

@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from latentgate.broker import courier, wire
+from latentgate.broker import wire, worker_client
 from latentgate.broker.local import LocalTransport
 from latentgate.broker.redis import RedisTransport
 from latentgate.broker.transport import (
     CHANGES,
     Claim,
-    Entries,
-    Hold,
-    Ticket,
+    LeaseToken,
+    LogAppend,
+    Submission,
     UnavailableError,
     arrivals,
 )
@@ -30,12 +30,16 @@ def redis(module_cluster):
 @pytest.fixture(params=["redis", "local"])
 def transport(request, redis):
     redis.client.flushall()
-    return RedisTransport(redis.url) if request.param == "redis" else LocalTransport().share()()
+    return RedisTransport(redis.url) if request.param == "redis" else LocalTransport().serve()()
 
 
-def submit(transport, job_id, tenant="", limit=100, deadline=60.0, patience=60.0, keep=60.0):
-    ticket = Ticket(job_id, "org/m", tenant, f"job é {job_id}", "reply", deadline, patience, keep)
-    return transport.submit(ticket, limit)
+def submit(
+    transport, job_id, tenant="", limit=100, deadline=60.0, idle_timeout=60.0, result_ttl=60.0
+):
+    submission = Submission(
+        job_id, "org/m", tenant, f"job é {job_id}", "formatter", deadline, idle_timeout, result_ttl
+    )
+    return transport.submit(submission, limit)
 
 
 def claim(transport, token="t", lease=60.0):
@@ -44,13 +48,13 @@ def claim(transport, token="t", lease=60.0):
 
 def test_a_job_from_start_to_end(transport):
     assert submit(transport, "a")
-    assert transport.find("a") == ("job é a", "reply")
+    assert transport.find("a") == ("job é a", "formatter")
     assert transport.backlog("org/m") == (1, 0)
     assert transport.claim("other", "t", 60) is None
     assert claim(transport) == Claim("a", "job é a", 0, 0)
     assert transport.backlog("org/m") == (0, 1)
     assert transport.latest("a") is None
-    assert transport.append([Entries(Hold("a", "t"), 0, ["1", "2", "3"], True)]) == []
+    assert transport.append([LogAppend(LeaseToken("a", "t"), 0, ["1", "2", "3"], True)]) == []
     assert transport.read([("a", 0), ("b", 0), ("a", 2), ("a", 3)], 2) == [
         ["1", "2"],
         None,
@@ -64,9 +68,9 @@ def test_a_job_from_start_to_end(transport):
     assert transport.find("a") is None
 
 
-def test_gateways_find_the_outline_and_workers_the_job(transport):
-    transport.submit(Ticket("a", "org/m", "", "job", "reply", 60, 60, 60, "outline"), 1)
-    assert transport.find("a") == ("outline", "reply")
+def test_gateways_find_the_job_without_files_and_workers_all_of_it(transport):
+    transport.submit(Submission("a", "org/m", "", "job", "formatter", 60, 60, 60, "small"), 1)
+    assert transport.find("a") == ("small", "formatter")
     assert claim(transport).job == "job"
 
 
@@ -74,40 +78,40 @@ def test_a_repeated_append_writes_once_and_a_gap_is_refused(transport):
     submit(transport, "a")
     claim(transport)
     for events in (["1"], ["1"], ["1", "2"]):
-        assert transport.append([Entries(Hold("a", "t"), 0, events, False)]) == []
-    assert transport.append([Entries(Hold("a", "t"), 3, ["4"], False)]) == ["t"]
+        assert transport.append([LogAppend(LeaseToken("a", "t"), 0, events, False)]) == []
+    assert transport.append([LogAppend(LeaseToken("a", "t"), 3, ["4"], False)]) == ["t"]
     assert transport.read([("a", 0)], 9) == [["1", "2"]]
 
 
 def test_a_silent_holder_is_replaced_and_fenced(transport):
     submit(transport, "a")
     claim(transport, "old", lease=0)
-    transport.append([Entries(Hold("a", "old"), 0, ["1"], False)])
-    assert transport.reap("org/m") == 1
+    transport.append([LogAppend(LeaseToken("a", "old"), 0, ["1"], False)])
+    assert transport.requeue_expired("org/m") == 1
     assert claim(transport, "new") == Claim("a", "job é a", 1, 1)
-    assert transport.append([Entries(Hold("a", "old"), 1, ["stale"], True)]) == ["old"]
-    assert transport.renew([Hold("a", "old"), Hold("a", "new")], 60) == ["old"]
-    transport.release([Hold("a", "old")], False)
+    assert transport.append([LogAppend(LeaseToken("a", "old"), 1, ["stale"], True)]) == ["old"]
+    assert transport.renew([LeaseToken("a", "old"), LeaseToken("a", "new")], 60) == ["old"]
+    transport.release([LeaseToken("a", "old")], False)
     assert claim(transport) is None
     assert transport.read([("a", 0)], 9) == [["1"]]
 
 
-def test_a_renewed_lease_is_not_reaped(transport):
+def test_a_renewed_lease_is_not_requeued(transport):
     submit(transport, "a")
     claim(transport, lease=0)
-    transport.renew([Hold("a", "t")], 60)
-    assert transport.reap("org/m") == 0
+    transport.renew([LeaseToken("a", "t")], 60)
+    assert transport.requeue_expired("org/m") == 0
 
 
-def test_blame_adds_up_until_the_log_grows(transport):
+def test_crashes_add_up_until_the_log_grows(transport):
     submit(transport, "a")
     submit(transport, "b")
-    for crashes, blame in (0, True), (1, False), (1, True):
+    for crashes, crashed in (0, True), (1, False), (1, True):
         assert claim(transport)[::2] == ("a", crashes)  # it keeps its place ahead of b
-        transport.release([Hold("a", "t")], blame)
+        transport.release([LeaseToken("a", "t")], crashed)
     assert claim(transport).crashes == 2
-    transport.append([Entries(Hold("a", "t"), 0, ["1"], False)])
-    transport.release([Hold("a", "t")], False)
+    transport.append([LogAppend(LeaseToken("a", "t"), 0, ["1"], False)])
+    transport.release([LeaseToken("a", "t")], False)
     assert claim(transport).crashes == 0
 
 
@@ -133,14 +137,14 @@ def test_ending_a_job_takes_it_from_its_holder_or_its_queue(transport):
     transport.erase("held")
     assert transport.end("held", "bye")
     assert transport.end("waiting", "bye")
-    assert transport.renew([Hold("held", "t")], 60) == ["t"]
+    assert transport.renew([LeaseToken("held", "t")], 60) == ["t"]
     assert claim(transport) is None
     assert transport.read([("held", 0), ("waiting", 0)], 9) == [["bye"], ["bye"]]
 
 
 def test_touching_puts_off_abandonment_but_not_the_deadline(transport):
-    submit(transport, "wanted", patience=1.0)
-    submit(transport, "abandoned", patience=1.0)
+    submit(transport, "wanted", idle_timeout=1.0)
+    submit(transport, "abandoned", idle_timeout=1.0)
     submit(transport, "late", deadline=1.0)
 
     def overdue():
@@ -152,7 +156,7 @@ def test_touching_puts_off_abandonment_but_not_the_deadline(transport):
 
 
 def test_results_expire(transport):
-    submit(transport, "a", keep=0.2)
+    submit(transport, "a", result_ttl=0.2)
     transport.end("a", "bye")
     assert eventually(lambda: not transport.overdue() and transport.read([("a", 0)], 9) == [None])
 
@@ -180,13 +184,13 @@ def test_workers_are_listed_for_as_long_as_they_ask(transport):
 
 def test_a_worker_reads_a_long_log_in_pages(transport, monkeypatch):
     job = Job("a", "org/m", TextRequest(["go"]), seed=0)
-    log = [Delta(0, token) for token in range(2 * courier.REPLAY_PAGE + 1)]
-    transport.submit(Ticket("a", "org/m", "", wire.encode(job), "", 60, 60, 60), 1)
+    log = [Delta(0, token) for token in range(2 * worker_client.REPLAY_PAGE + 1)]
+    transport.submit(Submission("a", "org/m", "", wire.encode(job), "", 60, 60, 60), 1)
     claim(transport)
-    transport.append([Entries(Hold("a", "t"), 0, list(map(wire.encode, log)), False)])
-    transport.release([Hold("a", "t")], False)
+    transport.append([LogAppend(LeaseToken("a", "t"), 0, list(map(wire.encode, log)), False)])
+    transport.release([LeaseToken("a", "t")], False)
     worker, read, limits = (
-        courier.Courier(transport, "org/m", ModelInfo("text", 1)),
+        worker_client.WorkerClient(transport, "org/m", ModelInfo("text", 1)),
         transport.read,
         [],
     )
@@ -200,4 +204,4 @@ def test_a_worker_reads_a_long_log_in_pages(transport, monkeypatch):
     monkeypatch.setattr(transport, "read", failing_once)
     lease = worker.claim()
     assert (lease.log, lease.written, lease.crashes) == (log, len(log), 0)
-    assert limits == [courier.REPLAY_PAGE] * 4 + [1]
+    assert limits == [worker_client.REPLAY_PAGE] * 4 + [1]

@@ -110,7 +110,7 @@ def test_an_image_sharpens_and_is_the_one_that_its_settings_give(page, service):
 
 
 def test_the_menu_has_every_sampler(page):
-    from latentgate_models.image.samplers import SAMPLERS
+    from latentgate_models.image.sampling.samplers import SAMPLERS
 
     assert page.locator("[name=sampler] option").all_inner_texts() == ["auto", *SAMPLERS]
 

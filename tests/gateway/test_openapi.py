@@ -27,11 +27,11 @@ def test_no_request_gets_a_5xx(server):
             del case.body["model"]  # so that it reaches an engine
         statuses[case.call_and_validate(checks=[not_a_server_error], timeout=60).status_code] += 1
 
-    patience = settings(max_examples=30, suppress_health_check=list(HealthCheck))
+    configured = settings(max_examples=30, suppress_health_check=list(HealthCheck))
     for operation in document.get_all_operations():
         for mode in schemathesis.GenerationMode:
             with suppress(Unsatisfiable):  # an operation with no input has no invalid input
-                patience(given(operation.ok().as_strategy(mode))(lambda case: send(case)))()
+                configured(given(operation.ok().as_strategy(mode))(lambda case: send(case)))()
     assert min(statuses[200], statuses[400], statuses[404]) > 20
 
 

@@ -7,7 +7,7 @@ import openai
 import psutil
 import pytest
 
-from latentgate.broker.dispatcher import PAGE
+from latentgate.broker.gateway_client import PAGE
 from tests.processes import eventually
 from tests.scripted import counted
 from tests.streams import frames, text_of
@@ -21,6 +21,7 @@ def started(request, module_cluster):
     redis = ["--redis-url", module_cluster.redis().url] if request.param == "redis" else []
     limits = "--max-sequences 1 --max-queue 2 --keep-alive 0.2 --result-ttl 3".split()
     keys = "--api-key ann --api-key bob".split()
+    limits += ["--resume-window", "3600"]  # so only a cancellation frees the worker in time
     arguments = "--model", "counter", *redis, *limits, *keys
     return module_cluster.serve(*arguments, module="tests.scripted", key="ann")
 
@@ -105,7 +106,7 @@ def test_a_flood_gets_429_and_starves_no_other_key(server, blocker):
 def test_hanging_up_cancels_a_running_job(server, stream):
     with send_raw(server, ENDLESS | {"stream": stream}):
         eventually(lambda: server.metric("latentgate_jobs", state="running") == 1)
-    assert server.openai.completions.create(**BODY).choices[0].text == counted(7, 16)
+    assert server.openai.completions.create(**BODY, timeout=30).choices[0].text == counted(7, 16)
 
 
 def test_hanging_up_cancels_a_waiting_job(server, blocker):

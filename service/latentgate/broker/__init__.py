@@ -1,5 +1,5 @@
 """The queue between gateways and workers.
 
 A `Transport` offers atomic operations on opaque text. The rules above it are written once:
-`Dispatcher` is a gateway's side and `Courier` a worker's.
+`GatewayClient` is a gateway's side and `WorkerClient` a worker's.
 """

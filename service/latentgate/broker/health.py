@@ -9,19 +9,19 @@ from latentgate.broker.transport import UnavailableError
 
 logger = logging.getLogger(__name__)
 
-HEARTBEAT = 1.0  # seconds between a process's signs of life
-LEASE = 5.0  # seconds of silence after which it counts as dead
+HEARTBEAT_INTERVAL = 1.0  # seconds between a process's signs of life
+LEASE_TTL = 5.0  # seconds of silence after which it counts as dead
 
 
 class Health:
     def __init__(self) -> None:
         self.up = True
-        self._settled_at = 0.0
+        self._grace_ends_at = 0.0
 
     @property
-    def settled(self) -> bool:
+    def past_grace_period(self) -> bool:
         """An outage makes everyone look dead, so judge no one until all have had time to return."""
-        return self.up and monotonic() >= self._settled_at
+        return self.up and monotonic() >= self._grace_ends_at
 
     @contextmanager
     def probe(self) -> Iterator[None]:
@@ -35,5 +35,5 @@ class Health:
         else:
             if not self.up:
                 logger.info("the broker is back")
-                self._settled_at = monotonic() + LEASE / 2
+                self._grace_ends_at = monotonic() + LEASE_TTL / 2
             self.up = True

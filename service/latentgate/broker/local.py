@@ -12,17 +12,25 @@ from threading import Condition, RLock, Thread
 from time import monotonic
 from typing import Any
 
-from latentgate.broker.transport import CHANGES, Claim, Entries, Hold, Ticket, Transport, arrivals
+from latentgate.broker.transport import (
+    CHANGES,
+    Claim,
+    LeaseToken,
+    LogAppend,
+    Submission,
+    Transport,
+    arrivals,
+)
 
 
 @dataclass
 class _Record:
-    ticket: Ticket
+    submission: Submission
     since: float
     due: float  # when it is overdue or, once it has ended, erased
     log: list[str] = field(default_factory=list)
     holder: str | None = None
-    lease: float = 0.0
+    lease_expiry: float = 0.0
     crashes: int = 0
     ended: bool = False
 
@@ -49,32 +57,39 @@ class LocalTransport:
         self._topics: dict[str, _Topic] = defaultdict(lambda: _Topic(self._lock))
         self._workers: dict[str, tuple[str, float]] = {}
 
-    def share(self) -> Callable[[], Transport]:
+    def serve(self) -> Callable[[], Transport]:
         """Start serving. The result, called in a child process, connects to this transport."""
 
-        class Host(BaseManager):
+        class Server(BaseManager):
             pass
 
         secret = os.urandom(32)
-        Host.register("transport", lambda: self)
-        server = Host(authkey=secret).get_server()
+        Server.register("transport", lambda: self)
+        server = Server(authkey=secret).get_server()
         Thread(target=server.serve_forever, daemon=True).start()
         return partial(_connect, server.address, secret)
 
-    def submit(self, ticket: Ticket, limit: int) -> bool:
+    def submit(self, submission: Submission, limit: int) -> bool:
         with self._lock:
-            if len(self._waiting[ticket.queue].get(ticket.tenant, ())) >= limit:
+            if len(self._waiting[submission.queue].get(submission.tenant, ())) >= limit:
                 return False
             now = monotonic()
-            self._jobs[ticket.id] = _Record(
-                ticket, now, now + min(ticket.deadline, ticket.patience)
+            self._jobs[submission.id] = _Record(
+                submission, now, now + min(submission.deadline, submission.idle_timeout)
             )
-            self._enqueue(self._jobs[ticket.id])
+            self._enqueue(self._jobs[submission.id])
             return True
 
     def find(self, job_id: str) -> tuple[str, str] | None:
         record = self._jobs.get(job_id)
-        return (record.ticket.outline or record.ticket.job, record.ticket.reply) if record else None
+        return (
+            (
+                record.submission.job_without_files or record.submission.job,
+                record.submission.formatter,
+            )
+            if record
+            else None
+        )
 
     def read(self, cursors: Sequence[tuple[str, int]], limit: int) -> list[list[str] | None]:
         with self._lock:
@@ -90,11 +105,13 @@ class LocalTransport:
     def touch(self, job_ids: Sequence[str]) -> None:
         with self._lock:
             for record in filter(None, map(self._jobs.get, job_ids)):
-                ticket, now = record.ticket, monotonic()
+                submission, now = record.submission, monotonic()
                 if record.ended:
-                    record.due = now + ticket.keep
+                    record.due = now + submission.result_ttl
                 else:
-                    record.due = min(record.since + ticket.deadline, now + ticket.patience)
+                    record.due = min(
+                        record.since + submission.deadline, now + submission.idle_timeout
+                    )
 
     def overdue(self) -> list[str]:
         with self._lock:
@@ -121,97 +138,107 @@ class LocalTransport:
         with self._lock:
             return sum(map(len, self._waiting[queue].values())), len(self._held[queue])
 
-    def claim(self, queue: str, token: str, lease: float, prefix: str = "") -> Claim | None:
+    def claim(self, queue: str, token: str, ttl: float, prefix: str = "") -> Claim | None:
         with self._lock:
-            lanes = self._waiting[queue]
-            tenant = next((each for each in lanes if each.startswith(prefix)), None)
+            by_tenant = self._waiting[queue]
+            tenant = next((each for each in by_tenant if each.startswith(prefix)), None)
             if tenant is None:
                 return None
-            lane = lanes[tenant] = lanes.pop(tenant)  # to the back of the line
-            record = self._jobs[min(lane, key=lane.__getitem__)]
+            waiting = by_tenant[tenant] = by_tenant.pop(tenant)  # round robin
+            record = self._jobs[min(waiting, key=waiting.__getitem__)]
             self._withdraw(record)
-            record.holder, record.lease = token, monotonic() + lease
-            self._held[queue].add(record.ticket.id)
-            return Claim(record.ticket.id, record.ticket.job, record.crashes, len(record.log))
+            record.holder, record.lease_expiry = token, monotonic() + ttl
+            self._held[queue].add(record.submission.id)
+            return Claim(
+                record.submission.id, record.submission.job, record.crashes, len(record.log)
+            )
 
-    def append(self, batch: Sequence[Entries]) -> list[str]:
+    def append(self, batch: Sequence[LogAppend]) -> list[str]:
         refused = []
         with self._lock:
-            for hold, after, events, last in batch:
-                if (record := self._holding(hold)) and after <= len(record.log):
+            for lease_token, after, events, last in batch:
+                if (record := self._held_by(lease_token)) and after <= len(record.log):
                     self._write(record, events[len(record.log) - after :], last)
                 else:
-                    refused.append(hold.token)
+                    refused.append(lease_token.token)
         return refused
 
-    def renew(self, holds: Sequence[Hold], lease: float) -> list[str]:
+    def renew(self, lease_tokens: Sequence[LeaseToken], ttl: float) -> list[str]:
         with self._lock:
-            for record in filter(None, map(self._holding, holds)):
-                record.lease = monotonic() + lease
-            return [hold.token for hold in holds if not self._holding(hold)]
+            for record in filter(None, map(self._held_by, lease_tokens)):
+                record.lease_expiry = monotonic() + ttl
+            return [
+                lease_token.token for lease_token in lease_tokens if not self._held_by(lease_token)
+            ]
 
-    def release(self, holds: Sequence[Hold], blame: bool) -> None:
+    def release(self, lease_tokens: Sequence[LeaseToken], crashed: bool) -> None:
         with self._lock:
-            for record in filter(None, map(self._holding, holds)):
+            for record in filter(None, map(self._held_by, lease_tokens)):
                 self._withdraw(record)
-                record.crashes += blame
+                record.crashes += crashed
                 self._enqueue(record)
 
-    def reap(self, queue: str) -> int:
+    def requeue_expired(self, queue: str) -> int:
         with self._lock:
             held = (self._jobs[job_id] for job_id in self._held[queue])
-            late = [Hold(r.ticket.id, str(r.holder)) for r in held if r.lease <= monotonic()]
-            self.release(late, blame=True)
+            late = [
+                LeaseToken(r.submission.id, str(r.holder))
+                for r in held
+                if r.lease_expiry <= monotonic()
+            ]
+            self.release(late, crashed=True)
             return len(late)
 
     def wait(self, topic: str, cursor: str, timeout: float) -> tuple[str, list[str]]:
         with self._lock:
-            board, seen = self._topics[topic], int(cursor)
-            board.posted.wait_for(lambda: board.count > seen, timeout)
-            fresh = takewhile(lambda post: post[0] > seen, reversed(board.posts))
-            return str(board.count), [job_id for _, job_id in fresh][::-1]
+            channel, seen = self._topics[topic], int(cursor)
+            channel.posted.wait_for(lambda: channel.count > seen, timeout)
+            fresh = takewhile(lambda post: post[0] > seen, reversed(channel.posts))
+            return str(channel.count), [job_id for _, job_id in fresh][::-1]
 
-    def announce(self, worker: str, presence: str, ttl: float) -> None:
+    def announce(self, worker: str, heartbeat: str, ttl: float) -> None:
         with self._lock:
-            self._workers[worker] = presence, monotonic() + ttl
+            self._workers[worker] = heartbeat, monotonic() + ttl
 
     def workers(self) -> list[str]:
         with self._lock:
             self._workers = {w: v for w, v in self._workers.items() if v[1] > monotonic()}
-            return [presence for presence, _ in self._workers.values()]
+            return [heartbeat for heartbeat, _ in self._workers.values()]
 
-    def _holding(self, hold: Hold) -> _Record | None:
-        record = self._jobs.get(hold.id)
-        return record if record and record.holder == hold.token else None
+    def _held_by(self, lease_token: LeaseToken) -> _Record | None:
+        record = self._jobs.get(lease_token.id)
+        return record if record and record.holder == lease_token.token else None
 
     def _enqueue(self, record: _Record) -> None:
-        ticket = record.ticket
-        self._waiting[ticket.queue].setdefault(ticket.tenant, {})[ticket.id] = record.since
-        self._topics[arrivals(ticket.queue)].post(ticket.id)
+        submission = record.submission
+        self._waiting[submission.queue].setdefault(submission.tenant, {})[submission.id] = (
+            record.since
+        )
+        self._topics[arrivals(submission.queue)].post(submission.id)
 
     def _withdraw(self, record: _Record) -> None:
         """Make a job neither waiting nor held."""
-        ticket, lanes = record.ticket, self._waiting[record.ticket.queue]
+        submission, by_tenant = record.submission, self._waiting[record.submission.queue]
         record.holder = None
-        self._held[ticket.queue].discard(ticket.id)
-        lanes.get(ticket.tenant, {}).pop(ticket.id, None)
-        if not lanes.get(ticket.tenant):
-            lanes.pop(ticket.tenant, None)
+        self._held[submission.queue].discard(submission.id)
+        by_tenant.get(submission.tenant, {}).pop(submission.id, None)
+        if not by_tenant.get(submission.tenant):
+            by_tenant.pop(submission.tenant, None)
 
     def _write(self, record: _Record, events: list[str], last: bool) -> None:
         record.log += events
         record.crashes = 0
         if last:
             self._withdraw(record)
-            record.ended, record.due = True, monotonic() + record.ticket.keep
-        self._topics[CHANGES].post(record.ticket.id)
+            record.ended, record.due = True, monotonic() + record.submission.result_ttl
+        self._topics[CHANGES].post(record.submission.id)
 
 
 def _connect(address: Any, secret: bytes) -> Transport:
-    class Guest(BaseManager):
+    class Client(BaseManager):
         pass
 
-    Guest.register("transport")
-    guest: Any = Guest(address, secret)
-    guest.connect()
-    return guest.transport()
+    Client.register("transport")
+    client: Any = Client(address, secret)
+    client.connect()
+    return client.transport()

@@ -1,5 +1,7 @@
 -- The operations of transport.py. ARGV holds the key prefix, an operation's name, and its
 -- arguments as MessagePack. docs/reliability.md lists the keys.
+-- A job's hash stores its formatter as 'reply', its idle timeout as 'patience', its result TTL as
+-- 'keep' and its job without files as 'outline'.
 
 local prefix, call = ARGV[1], redis.call
 local clock = call('TIME')
@@ -16,7 +18,7 @@ end
 
 local function fields(id, ...) return unpack(call('HMGET', key('job', id), ...)) end
 
-local function holds(hold) return fields(hold[1], 'holder') == hold[2] end
+local function is_held(lease_token) return fields(lease_token[1], 'holder') == lease_token[2] end
 
 local function events(id, after, limit)
   local found = call('XRANGE', key('log', id), '0-' .. (after + 1), '+', 'COUNT', limit)
@@ -31,7 +33,7 @@ local function enqueue(id)
   post('arrivals:' .. queue, {id})
 end
 
-local function unhold(id, queue)
+local function drop_lease(id, queue)
   call('HDEL', key('job', id), 'holder')
   call('ZREM', key('leases', queue), id)
 end
@@ -44,41 +46,43 @@ local function dequeue(id, queue, tenant)
 end
 
 local function expire(id)
-  local keep = math.ceil(fields(id, 'keep') * 1000)
-  call('PEXPIRE', key('job', id), keep)
-  call('PEXPIRE', key('log', id), keep)
+  local result_ttl = math.ceil(fields(id, 'keep') * 1000)
+  call('PEXPIRE', key('job', id), result_ttl)
+  call('PEXPIRE', key('log', id), result_ttl)
 end
 
 local function close(id)
   local queue, tenant = fields(id, 'queue', 'tenant')
-  unhold(id, queue)
+  drop_lease(id, queue)
   dequeue(id, queue, tenant)
   call('SREM', key('open', queue), id)
   call('ZREM', key('due'), id)
   expire(id)
 end
 
-local function release(id, blame)
-  unhold(id, fields(id, 'queue'))
-  if blame then call('HINCRBY', key('job', id), 'crashes', 1) end
+local function release(id, crashed)
+  drop_lease(id, fields(id, 'queue'))
+  if crashed then call('HINCRBY', key('job', id), 'crashes', 1) end
   enqueue(id)
 end
 
-function op.submit(ticket, limit)
-  local id, queue, tenant, job, reply, deadline, patience, keep, outline = unpack(ticket)
+function op.submit(submission, limit)
+  local id, queue, tenant, job, formatter, deadline, idle_timeout, result_ttl, job_without_files =
+    unpack(submission)
   if call('ZCARD', key('waiting', queue, tenant)) >= limit then return 0 end
-  call('HSET', key('job', id), 'queue', queue, 'tenant', tenant, 'job', job, 'reply', reply,
-    'since', now, 'deadline', now + deadline, 'patience', patience, 'keep', keep, 'crashes', 0)
-  if outline ~= '' then call('HSET', key('job', id), 'outline', outline) end
+  call('HSET', key('job', id), 'queue', queue, 'tenant', tenant, 'job', job, 'reply', formatter,
+    'since', now, 'deadline', now + deadline, 'patience', idle_timeout, 'keep', result_ttl,
+    'crashes', 0)
+  if job_without_files ~= '' then call('HSET', key('job', id), 'outline', job_without_files) end
   call('SADD', key('open', queue), id)
-  call('ZADD', key('due'), now + math.min(deadline, patience), id)
+  call('ZADD', key('due'), now + math.min(deadline, idle_timeout), id)
   enqueue(id)
   return 1
 end
 
 function op.find(id)
-  local outline, reply = fields(id, 'outline', 'reply')
-  return reply and {outline or fields(id, 'job'), reply}
+  local job_without_files, formatter = fields(id, 'outline', 'reply')
+  return formatter and {job_without_files or fields(id, 'job'), formatter}
 end
 
 function op.read(cursors, limit)
@@ -95,9 +99,9 @@ end
 
 function op.touch(ids)
   for _, id in ipairs(ids) do
-    local deadline, patience = fields(id, 'deadline', 'patience')
+    local deadline, idle_timeout = fields(id, 'deadline', 'patience')
     if call('ZSCORE', key('due'), id) then
-      call('ZADD', key('due'), math.min(deadline, now + patience), id)
+      call('ZADD', key('due'), math.min(deadline, now + idle_timeout), id)
     elseif deadline then
       expire(id)
     end
@@ -129,25 +133,25 @@ local function next_tenant(queue, start)
   end
 end
 
-function op.claim(queue, token, lease, start)
+function op.claim(queue, token, ttl, start)
   local tenant = next_tenant(queue, start)
   if not tenant then return false end
   local id = call('ZRANGE', key('waiting', queue, tenant), 0, 0)[1]
   call('ZADD', key('turns', queue), now, tenant)
   dequeue(id, queue, tenant)
   call('HSET', key('job', id), 'holder', token)
-  call('ZADD', key('leases', queue), now + lease, id)
+  call('ZADD', key('leases', queue), now + ttl, id)
   local job, crashes = fields(id, 'job', 'crashes')
   return {id, job, tonumber(crashes), call('XLEN', key('log', id))}
 end
 
 function op.append(batch)
   local refused, grown = {}, {}
-  for _, entries in ipairs(batch) do
-    local hold, after, new, last = unpack(entries)
-    local id = hold[1]
+  for _, append in ipairs(batch) do
+    local lease_token, after, new, last = unpack(append)
+    local id = lease_token[1]
     local length = call('XLEN', key('log', id))
-    if holds(hold) and after <= length then
+    if is_held(lease_token) and after <= length then
       for number = length + 1, after + #new do
         call('XADD', key('log', id), '0-' .. number, 'event', new[number - after])
       end
@@ -155,39 +159,39 @@ function op.append(batch)
       if last then close(id) end
       table.insert(grown, id)
     else
-      table.insert(refused, hold[2])
+      table.insert(refused, lease_token[2])
     end
   end
   post('changes', grown)
   return refused
 end
 
-function op.renew(all, lease)
+function op.renew(lease_tokens, ttl)
   local refused = {}
-  for _, hold in ipairs(all) do
-    if holds(hold) then
-      call('ZADD', key('leases', (fields(hold[1], 'queue'))), now + lease, hold[1])
+  for _, lease_token in ipairs(lease_tokens) do
+    if is_held(lease_token) then
+      call('ZADD', key('leases', (fields(lease_token[1], 'queue'))), now + ttl, lease_token[1])
     else
-      table.insert(refused, hold[2])
+      table.insert(refused, lease_token[2])
     end
   end
   return refused
 end
 
-function op.release(all, blame)
-  for _, hold in ipairs(all) do
-    if holds(hold) then release(hold[1], blame) end
+function op.release(lease_tokens, crashed)
+  for _, lease_token in ipairs(lease_tokens) do
+    if is_held(lease_token) then release(lease_token[1], crashed) end
   end
 end
 
-function op.reap(queue)
+function op.requeue_expired(queue)
   local ids = call('ZRANGE', key('leases', queue), '-inf', now, 'BYSCORE')
   for _, id in ipairs(ids) do release(id, true) end
   return #ids
 end
 
-function op.announce(worker, presence, ttl)
-  call('HSET', key('workers'), worker, presence)
+function op.announce(worker, heartbeat, ttl)
+  call('HSET', key('workers'), worker, heartbeat)
   call('ZADD', key('listed'), now + ttl, worker)
 end
 

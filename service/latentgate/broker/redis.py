@@ -10,14 +10,14 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from latentgate.broker.transport import Claim, Entries, Hold, Ticket, UnavailableError
+from latentgate.broker.transport import Claim, LeaseToken, LogAppend, Submission, UnavailableError
 
 PREFIX = "latentgate:v1:"  # the format version of every key, and of what it holds
 TIMEOUT = 3.0  # longer than any `wait`
 
 
 @contextmanager
-def _answered() -> Iterator[None]:
+def _unavailable_on_error() -> Iterator[None]:
     try:
         yield
     except redis.RedisError as error:
@@ -40,11 +40,11 @@ class RedisTransport:
 
     def _run(self, operation: str, *arguments: object) -> Any:
         script = self._admitting if operation == "submit" else self._draining
-        with _answered():
+        with _unavailable_on_error():
             return script(args=[PREFIX, operation, msgspec.msgpack.encode(arguments)])
 
-    def submit(self, ticket: Ticket, limit: int) -> bool:
-        return bool(self._run("submit", ticket, limit))
+    def submit(self, submission: Submission, limit: int) -> bool:
+        return bool(self._run("submit", submission, limit))
 
     def find(self, job_id: str) -> tuple[str, str] | None:
         found = self._run("find", job_id)
@@ -72,32 +72,32 @@ class RedisTransport:
         waiting, held = self._run("backlog", queue)
         return waiting, held
 
-    def claim(self, queue: str, token: str, lease: float, prefix: str = "") -> Claim | None:
-        found = self._run("claim", queue, token, lease, prefix)
+    def claim(self, queue: str, token: str, ttl: float, prefix: str = "") -> Claim | None:
+        found = self._run("claim", queue, token, ttl, prefix)
         return Claim(*found) if found else None
 
-    def append(self, batch: Sequence[Entries]) -> list[str]:
+    def append(self, batch: Sequence[LogAppend]) -> list[str]:
         return self._run("append", batch)
 
-    def renew(self, holds: Sequence[Hold], lease: float) -> list[str]:
-        return self._run("renew", holds, lease)
+    def renew(self, lease_tokens: Sequence[LeaseToken], ttl: float) -> list[str]:
+        return self._run("renew", lease_tokens, ttl)
 
-    def release(self, holds: Sequence[Hold], blame: bool) -> None:
-        self._run("release", holds, blame)
+    def release(self, lease_tokens: Sequence[LeaseToken], crashed: bool) -> None:
+        self._run("release", lease_tokens, crashed)
 
-    def reap(self, queue: str) -> int:
-        return self._run("reap", queue)
+    def requeue_expired(self, queue: str) -> int:
+        return self._run("requeue_expired", queue)
 
     def wait(self, topic: str, cursor: str, timeout: float) -> tuple[str, list[str]]:
-        with _answered():
+        with _unavailable_on_error():
             found: Any = self._redis.xread({PREFIX + topic: cursor}, block=round(timeout * 1000))
         if not found:
             return cursor, []
         [(_, posts)] = found
         return posts[-1][0], [job_id for _, post in posts for job_id in post["ids"].split()]
 
-    def announce(self, worker: str, presence: str, ttl: float) -> None:
-        self._run("announce", worker, presence, ttl)
+    def announce(self, worker: str, heartbeat: str, ttl: float) -> None:
+        self._run("announce", worker, heartbeat, ttl)
 
     def workers(self) -> list[str]:
         return self._run("workers")

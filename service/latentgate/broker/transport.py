@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 CHANGES = "changes"  # the topic that names each job whose log has grown
-LIGHT = "light:"  # starts the ticket's `tenant` for a job that needs no room in a batch
+UNBATCHED = "light:"  # starts the submission's `tenant` for a job that needs no room in a batch
 
 
 def arrivals(queue: str) -> str:
@@ -16,36 +16,36 @@ class UnavailableError(Exception):
     """The transport did not answer. The operation may or may not have happened."""
 
 
-class Ticket(NamedTuple):
+class Submission(NamedTuple):
     """A job to be queued. Times are seconds from now, so only the transport's clock matters."""
 
     id: str
     queue: str
     tenant: str
     job: str
-    reply: str  # how a gateway presents the events
+    formatter: str  # how a gateway presents the events
     deadline: float  # it is overdue after this long
-    patience: float  # or after this long without a `touch`
-    keep: float  # once ended, it is erased after this long without a `touch`
-    outline: str = ""  # a smaller `job` that is enough for gateways
+    idle_timeout: float  # or after this long without a `touch`
+    result_ttl: float  # once ended, it is erased after this long without a `touch`
+    job_without_files: str = ""  # a smaller `job` that is enough for gateways
 
 
 class Claim(NamedTuple):
     id: str
     job: str
-    crashes: int  # blamed releases since its log last grew
+    crashes: int  # releases after a crash since its log last grew
     logged: int  # events
 
 
-class Hold(NamedTuple):
+class LeaseToken(NamedTuple):
     """The right to write a job's log. Each claim has its own token, which fences earlier ones."""
 
     id: str
     token: str
 
 
-class Entries(NamedTuple):
-    hold: Hold
+class LogAppend(NamedTuple):
+    lease_token: LeaseToken
     after: int  # events already in the log; this makes a repeated append harmless
     events: list[str]
     last: bool
@@ -54,11 +54,11 @@ class Entries(NamedTuple):
 class Transport(Protocol):
     """Blocking and thread-safe. A job's log holds events numbered from 1."""
 
-    def submit(self, ticket: Ticket, limit: int) -> bool:
+    def submit(self, submission: Submission, limit: int) -> bool:
         """Queue a job, unless its tenant already has `limit` waiting in that queue."""
 
     def find(self, job_id: str) -> tuple[str, str] | None:
-        """A ticket's `outline`, or failing that its `job`, and its `reply`."""
+        """A job's `job_without_files`, or failing that its `job`, and its `formatter`."""
 
     def read(self, cursors: Sequence[tuple[str, int]], limit: int) -> list[list[str] | None]:
         """For each (id, number), up to `limit` later events, or `None` if there is no such job."""
@@ -70,7 +70,7 @@ class Transport(Protocol):
         """Record that someone still wants these jobs."""
 
     def overdue(self) -> list[str]:
-        """Unfinished jobs whose deadline or patience has run out."""
+        """Unfinished jobs whose deadline or idle timeout has run out."""
 
     def end(self, job_id: str, event: str) -> bool:
         """Give an unfinished job its last event, whoever holds it."""
@@ -81,26 +81,26 @@ class Transport(Protocol):
     def backlog(self, queue: str) -> tuple[int, int]:
         """How many jobs are waiting, and how many are held."""
 
-    def claim(self, queue: str, token: str, lease: float, prefix: str = "") -> Claim | None:
-        """Hold the oldest job of the tenant whose turn it is, of those that start with `prefix`."""
+    def claim(self, queue: str, token: str, ttl: float, prefix: str = "") -> Claim | None:
+        """Lease the oldest job of the next tenant in turn, of those that start with `prefix`."""
 
-    def append(self, batch: Sequence[Entries]) -> list[str]:
+    def append(self, batch: Sequence[LogAppend]) -> list[str]:
         """Extend logs. Returns the tokens that were refused."""
 
-    def renew(self, holds: Sequence[Hold], lease: float) -> list[str]:
+    def renew(self, lease_tokens: Sequence[LeaseToken], ttl: float) -> list[str]:
         """Extend leases. Returns the tokens that were refused."""
 
-    def release(self, holds: Sequence[Hold], blame: bool) -> None:
-        """Put jobs back in their old places in the queue."""
+    def release(self, lease_tokens: Sequence[LeaseToken], crashed: bool) -> None:
+        """Put jobs back in their old places in the queue. `crashed` counts a crash for each."""
 
-    def reap(self, queue: str) -> int:
-        """Release, with blame, the jobs whose lease has run out. Returns how many."""
+    def requeue_expired(self, queue: str) -> int:
+        """Requeue the jobs whose lease has expired, each with one more crash. Returns how many."""
 
     def wait(self, topic: str, cursor: str, timeout: float) -> tuple[str, list[str]]:
         """A new cursor and the ids posted since `cursor`, "0" at first. Old posts are dropped."""
 
-    def announce(self, worker: str, presence: str, ttl: float) -> None:
+    def announce(self, worker: str, heartbeat: str, ttl: float) -> None:
         """List a worker for `ttl` seconds."""
 
     def workers(self) -> list[str]:
-        """The presence of each listed worker."""
+        """The heartbeat of each listed worker."""

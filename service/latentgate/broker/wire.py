@@ -8,12 +8,12 @@ from latentgate_models.contract.value import Value
 UNREADABLE = Failed(500, "A process cannot read this job. Is it of an older release?")
 
 
-class Presence(Value):
-    """A worker's heartbeat."""
+class Heartbeat(Value):
+    """What a worker says of itself each time that it renews its leases."""
 
     worker: str
     model: str
-    card: ModelInfo
+    model_info: ModelInfo = msgspec.field(name="card")
     running: int
 
 
@@ -23,4 +23,4 @@ def encode(value: Value) -> str:
 
 decode_job = msgspec.json.Decoder(Job).decode
 decode_event = msgspec.json.Decoder(Event).decode
-decode_presence = msgspec.json.Decoder(Presence).decode
+decode_heartbeat = msgspec.json.Decoder(Heartbeat).decode

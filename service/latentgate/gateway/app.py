@@ -12,14 +12,17 @@ from prometheus_client import CollectorRegistry
 from starlette.middleware.cors import CORSMiddleware
 
 from latentgate import allocator
-from latentgate.broker.dispatcher import Dispatcher
+from latentgate.broker.gateway_client import GatewayClient
 from latentgate.broker.transport import Transport
-from latentgate.gateway import errors, images, jobs, playground, status, text
-from latentgate.gateway.catalog import Catalog
-from latentgate.gateway.desk import Desk
-from latentgate.gateway.guard import Guard
+from latentgate.gateway import errors, playground
+from latentgate.gateway.api import chat, completions, jobs, status, tokenize
+from latentgate.gateway.api.images import routes as images
 from latentgate.gateway.json import JsonResponse
-from latentgate.gateway.metrics import CountResponses, Metrics
+from latentgate.gateway.metrics import GatewayMetrics
+from latentgate.gateway.middleware.auth import AuthMiddleware
+from latentgate.gateway.middleware.metrics import MetricsMiddleware
+from latentgate.gateway.model_registry import ModelRegistry
+from latentgate.gateway.submit import JobSubmitter
 from latentgate.settings import HttpSettings
 
 
@@ -31,13 +34,13 @@ def create_app(
     registry: CollectorRegistry,
 ) -> FastAPI:
     """Jobs for `models` queue even with no worker. `/ready` waits for a worker of each `needed`."""
-    dispatcher, metrics = Dispatcher(transport), Metrics(registry)
+    broker, metrics = GatewayClient(transport), GatewayMetrics(registry)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        task = asyncio.create_task(dispatcher.run())
+        task = asyncio.create_task(broker.run())
         task.add_done_callback(_die_with)
-        allocator.settle()
+        allocator.freeze()
         yield
         task.cancel()
 
@@ -50,13 +53,13 @@ def create_app(
         default_response_class=JsonResponse,
         responses=errors.DOCUMENTED,
     )
-    app.state.desk = Desk(settings, dispatcher, Catalog(dispatcher, models), metrics)
+    app.state.submitter = JobSubmitter(settings, broker, ModelRegistry(broker, models), metrics)
     app.state.needed = needed
-    for module in (text, images, jobs, status, playground):
+    for module in (chat, completions, tokenize, images, jobs, status, playground):
         app.include_router(module.router)
     errors.install(app)
-    app.add_middleware(Guard, settings=settings)
-    app.add_middleware(CountResponses, metrics=metrics)
+    app.add_middleware(AuthMiddleware, settings=settings)
+    app.add_middleware(MetricsMiddleware, metrics=metrics)
     if settings.api_key:  # a browser never adds a bearer key by itself, so any page may try
         app.add_middleware(
             CORSMiddleware,
@@ -69,7 +72,7 @@ def create_app(
 
 
 def _die_with(task: asyncio.Task[None]) -> None:
-    """Without its dispatcher a gateway would look healthy and deliver nothing."""
+    """Without its broker client a gateway would look healthy and deliver nothing."""
     if not task.cancelled():
         task.print_stack()
         os.kill(os.getpid(), signal.SIGKILL)

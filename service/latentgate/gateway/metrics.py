@@ -5,7 +5,6 @@ from collections.abc import Callable
 from time import monotonic
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from latentgate.logs import about
 from latentgate.metrics import SECONDS
@@ -15,7 +14,7 @@ from latentgate_models.contract.text import Delta
 logger = logging.getLogger(__name__)
 
 
-class Metrics:
+class GatewayMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         self.registry = registry
         ProcessCollector(registry=registry)
@@ -44,10 +43,10 @@ class Metrics:
 
     def observer(self, job: Job) -> Callable[[list[Event]], None]:
         """Takes the events of one job, accepted now, as they arrive."""
-        model, accepted, spoke = job.model, monotonic(), 0.0
+        model, accepted, last_token_at = job.model, monotonic(), 0.0
 
         def observe(events: list[Event]) -> None:
-            nonlocal spoke
+            nonlocal last_token_at
             now, tokens = monotonic(), 0
             for event in events:
                 match event:
@@ -57,13 +56,13 @@ class Metrics:
                         self._queue_wait.labels(model).observe(now - accepted)
                     case Done() | Failed():
                         self._end(job, event, now - accepted)
-            if tokens and spoke:  # tokens that travelled together share the wait
+            if tokens and last_token_at:  # tokens that travelled together share the wait
                 gaps = self._next_token.labels(model)
                 for _ in range(tokens):
-                    gaps.observe((now - spoke) / tokens)
+                    gaps.observe((now - last_token_at) / tokens)
             elif tokens:
                 self._first_token.labels(model).observe(now - accepted)
-            spoke = now if tokens else spoke
+            last_token_at = now if tokens else last_token_at
 
         return observe
 
@@ -75,30 +74,3 @@ class Metrics:
             self._tokens.labels(job.model, "input").inc(event.input_tokens)
             self._tokens.labels(job.model, "cached").inc(event.cached_tokens)
             self._tokens.labels(job.model, "output").inc(event.output_tokens)
-
-
-class CountResponses:
-    """Counts by a route's pattern, never by the path that a client chose."""
-
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._responses = app, metrics.responses
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        begun = False
-
-        def count(status: int) -> None:
-            self._responses.labels(getattr(scope.get("route"), "path", "none"), status).inc()
-
-        async def counted(message: Message) -> None:
-            nonlocal begun
-            if message["type"] == "http.response.start":
-                begun = True
-                count(message["status"])
-            await send(message)
-
-        try:
-            await self._app(scope, receive, counted)
-        except Exception:  # its 500 is sent from outside all middleware
-            if not begun:
-                count(500)
-            raise

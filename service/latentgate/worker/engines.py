@@ -11,7 +11,7 @@ from latentgate.settings import EngineSettings
 from latentgate_models.contract import Engine, LoadError
 from latentgate_models.contract.image import ImageRequest
 from latentgate_models.loader.hub import commit_of, locate
-from latentgate_models.text import generation_config
+from latentgate_models.text.inputs import generation_config
 
 if TYPE_CHECKING:
     from latentgate_models.ops import Ops
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 IMAGE_KEYS = {*ImageRequest.__struct_fields__, "max_sequence_length"}  # of a generation config
 
 
-def load_engine(model: str, settings: EngineSettings, share: float = 1.0) -> Engine[Any]:
-    """`share` is how much of a GPU's memory this model may take."""
+def load_engine(model: str, settings: EngineSettings, memory_fraction: float = 1.0) -> Engine[Any]:
+    """`memory_fraction` is how much of a GPU's memory this model may take."""
     loras = {name: locate(path) for name, path in settings.adapters(model).items()}
     folder = locate(model, partial(_check_configs, model, settings))
     load = _load_image if _is_image(model, folder) else _load_text
-    engine = load(folder, settings, loras, _overrides(model, settings, folder), share)
+    engine = load(folder, settings, loras, _overrides(model, settings, folder), memory_fraction)
     engine.info = structs.replace(engine.info, revision=commit_of(folder))
     return engine
 
@@ -48,7 +48,7 @@ def _check_configs(model: str, settings: EngineSettings, folder: Path) -> None:
     """Runs before a model's weights are downloaded."""
     overrides = _overrides(model, settings, folder)
     if _is_image(model, folder):
-        from latentgate_models.image.engine import check_image_configs
+        from latentgate_models.image.load import check_image_configs
 
         check_image_configs(folder, overrides)
     else:
@@ -73,13 +73,15 @@ def _take_device(name: str) -> str:
     if index >= count:
         raise LoadError(f"--device is {name}, but torch {torch.__version__} finds {count} GPUs")
     if torch.cuda.get_device_capability(index) < (8, 0):
-        card = torch.cuda.get_device_name(index)
-        raise LoadError(f"{card} has no bf16 arithmetic: use an Ampere or later, or --device cpu")
+        model_info = torch.cuda.get_device_name(index)
+        raise LoadError(
+            f"{model_info} has no bf16 arithmetic: use an Ampere or later, or --device cpu"
+        )
     torch.cuda.set_device(index)
     return f"cuda:{index}"
 
 
-def _ops(settings: EngineSettings, share: float) -> "Ops":
+def _ops(settings: EngineSettings, memory_fraction: float) -> "Ops":
     device = _take_device(settings.device)
     if device == "cpu":
         from latentgate_models.ops.cpu.backend import CpuOps
@@ -93,7 +95,7 @@ def _ops(settings: EngineSettings, share: float) -> "Ops":
         return ReferenceOps(device)
     from latentgate_models.ops.cuda.backend import CudaOps
 
-    return CudaOps(device, share=share)
+    return CudaOps(device, memory_fraction=memory_fraction)
 
 
 def _load_image(
@@ -101,11 +103,11 @@ def _load_image(
     settings: EngineSettings,
     loras: dict[str, Path],
     overrides: dict[str, Any],
-    share: float,
+    memory_fraction: float,
 ) -> Engine[Any]:
     import torch
 
-    from latentgate_models.image.engine import load_image_engine
+    from latentgate_models.image.load import load_image_engine
 
     if settings.threads:
         torch.set_num_threads(settings.threads)
@@ -115,7 +117,7 @@ def _load_image(
         device=device,
         loras=loras,
         step_cache=settings.step_cache,
-        share=share,
+        share=memory_fraction,
         generation_config=overrides,
     )
 
@@ -125,12 +127,12 @@ def _load_text(
     settings: EngineSettings,
     loras: dict[str, Path],
     overrides: dict[str, Any],
-    share: float,
+    memory_fraction: float,
 ) -> Engine[Any]:
     from latentgate_models.text.limits import Limits
     from latentgate_models.text.load import check_text_configs, load_text_engine
 
-    ops = _ops(settings, share)
+    ops = _ops(settings, memory_fraction)
     usual = Limits.usual(ops)
     limits = Limits(
         settings.kv_cache_mb and settings.kv_cache_mb << 20,

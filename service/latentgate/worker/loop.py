@@ -1,4 +1,4 @@
-"""The worker loop: take in jobs, step the engine, publish what comes out."""
+"""The worker loop: admit jobs, step the engine, publish what comes out."""
 
 import logging
 from collections.abc import Callable
@@ -7,10 +7,11 @@ from threading import Thread, stack_size
 from time import monotonic
 from typing import Any
 
-from latentgate.broker.courier import Courier, Lease
+from latentgate.broker.leases import Lease
+from latentgate.broker.worker_client import WorkerClient
 from latentgate.logs import about
-from latentgate.worker.intake import Intake, is_suspect
-from latentgate.worker.metrics import Meter
+from latentgate.worker.job_fetcher import JobFetcher, must_run_alone
+from latentgate.worker.metrics import WorkerMetrics
 from latentgate_models.contract import Engine, Last
 
 logger = logging.getLogger(__name__)
@@ -19,30 +20,30 @@ STACK = 512 << 20  # compiling a schema recurses through every `$ref` in a chain
 
 
 class Worker:
-    def __init__(self, engine: Engine[Any], courier: Courier, meter: Meter) -> None:
-        self._engine, self._courier, self._meter = engine, courier, meter
-        self._intake = Intake(engine, courier, meter)
+    def __init__(self, engine: Engine[Any], broker: WorkerClient, metrics: WorkerMetrics) -> None:
+        self._engine, self._broker, self._metrics = engine, broker, metrics
+        self._fetcher = JobFetcher(engine, broker, metrics)
         self._running: dict[str, Lease] = {}
 
     def run(self) -> None:
-        """Serve until an exception, such as a signal's, ends it; then hand every job back."""
-        helpers = [_in_background(self._courier.run), _in_background(self._intake.run)]
+        """Serve until an exception, such as a signal's, ends it; then requeue every job."""
+        threads = [_in_background(self._broker.run), _in_background(self._fetcher.run)]
         try:
-            while not any(helper.done() for helper in helpers):
+            while not any(thread.done() for thread in threads):
                 self._drop([lease for lease in self._running.values() if lease.closed])
-                self._meter.turn()
-                self._intake.offer(self._engine.room())
-                for lease, prepared in self._intake.arrivals(block=not self._running):
+                self._metrics.record_iteration()
+                self._fetcher.set_room(self._engine.room())
+                for lease, prepared in self._fetcher.ready_jobs(block=not self._running):
                     self._admit(lease, prepared)
                 if self._running:
                     self._step()
-            next(helper for helper in helpers if helper.done()).result()
+            next(thread for thread in threads if thread.done()).result()
         finally:
-            self._courier.stop()
+            self._broker.stop()
 
     def _admit(self, lease: Lease, prepared: Any) -> None:
-        if is_suspect(lease):
-            self._hand_back(blame=False)
+        if must_run_alone(lease):
+            self._requeue(crashed=False)
         self._engine.cancel(lease.job.id)  # its last lease may have been ours too
         self._engine.add(prepared)
         self._running[lease.job.id] = lease
@@ -53,21 +54,21 @@ class Worker:
             events = self._engine.step()
         except Exception as error:  # out of memory, most likely; treated like a crash
             logger.exception("a step failed")
-            self._meter.errors["step"].inc()
-            self._hand_back(blame=True)
+            self._metrics.errors["step"].inc()
+            self._requeue(crashed=True)
             if type(error).__name__ == "AcceleratorError":  # only a new process clears a GPU fault
                 raise
             return
-        self._meter.step(began, len(self._running), events)
+        self._metrics.record_step(began, len(self._running), events)
         for job_id, event in events:
-            self._courier.publish(self._running[job_id], event)
+            self._broker.publish(self._running[job_id], event)
             if isinstance(event, Last):
                 del self._running[job_id]
 
-    def _hand_back(self, blame: bool) -> None:
+    def _requeue(self, crashed: bool) -> None:
         leases = list(self._running.values())
         self._drop(leases)
-        self._courier.release(leases, blame)
+        self._broker.release(leases, crashed)
 
     def _drop(self, leases: list[Lease]) -> None:
         for lease in leases:

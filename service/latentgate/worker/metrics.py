@@ -32,37 +32,39 @@ IMAGES = _counter("images", "Images made.")
 FAILOVERS = _counter("failovers", "Jobs taken up again after a crash or a handover.")
 ERRORS = _counter("errors", "Exceptions from the engine.", "stage")
 # By their names in `Measured.gauges`.
-LEVELS = {
+GAUGES = {
     "kv_cache_usage": _gauge("kv_cache_usage", "The share of the KV cache that running jobs hold."),
     "sequences": _gauge("sequences", "Text sequences in the batch."),
 }
-TOTALS = {"preemptions_total": _counter("preemptions", "Sequences put back for want of KV cache.")}
+COUNTERS = {
+    "preemptions_total": _counter("preemptions", "Sequences put back for want of KV cache.")
+}
 
 
-class Meter:
+class WorkerMetrics:
     """Binds the labels once, which also makes each series start at zero."""
 
     def __init__(self, model: str, engine: Engine[Any]) -> None:
         self.failovers = FAILOVERS.labels(model)
         self.errors = {stage: ERRORS.labels(model, stage) for stage in ("prepare", "step")}
-        self.turned = monotonic()  # when the loop last came round
+        self.last_iteration = monotonic()  # when the loop last began an iteration
         self._model, self._engine = model, engine if isinstance(engine, Measured) else None
         self._step, self._batch = STEP.labels(model), BATCH.labels(model)
         self._tokens = {kind: TOKENS.labels(model, kind) for kind in ("input", "cached", "output")}
         self._images = IMAGES.labels(model)
-        self._figures: Mapping[str, float] = {}
+        self._stats: Mapping[str, float] = {}
 
-    def turn(self) -> None:
-        self.turned = monotonic()
-        figures = self._engine.gauges() if self._engine else {}
-        for name, value in figures.items() - self._figures.items():
-            if name in LEVELS:
-                LEVELS[name].labels(self._model).set(value)
-            elif name in TOTALS:
-                TOTALS[name].labels(self._model).inc(value - self._figures.get(name, 0))
-        self._figures = figures
+    def record_iteration(self) -> None:
+        self.last_iteration = monotonic()
+        stats = self._engine.gauges() if self._engine else {}
+        for name, value in stats.items() - self._stats.items():
+            if name in GAUGES:
+                GAUGES[name].labels(self._model).set(value)
+            elif name in COUNTERS:
+                COUNTERS[name].labels(self._model).inc(value - self._stats.get(name, 0))
+        self._stats = stats
 
-    def step(self, began: float, jobs: int, events: list[tuple[str, Event]]) -> None:
+    def record_step(self, began: float, jobs: int, events: list[tuple[str, Event]]) -> None:
         self._step.observe(monotonic() - began)
         self._batch.observe(jobs)
         others = [event for _, event in events if not isinstance(event, Delta)]

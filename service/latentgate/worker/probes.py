@@ -11,15 +11,15 @@ from prometheus_client import make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from latentgate.broker.health import Health
-from latentgate.worker.metrics import Meter
+from latentgate.worker.metrics import WorkerMetrics
 
 
 class Probes:
     def __init__(self, stall_timeout: float) -> None:
-        self._meter: Meter | None = None  # until the model has loaded
+        self._metrics: WorkerMetrics | None = None  # until the model has loaded
         self._broker: Health | None = None
         self._stall_timeout = stall_timeout
-        self._metrics = make_wsgi_app()
+        self._metrics_app = make_wsgi_app()
 
     def listen(self, host: str, port: int, family: socket.AddressFamily) -> None:
         class Server(ThreadingWSGIServer):
@@ -28,13 +28,13 @@ class Probes:
         server = make_server(host, port, self._answer, Server, _Unlogged)
         Thread(target=server.serve_forever, daemon=True).start()
 
-    def watch(self, meter: Meter, broker: Health) -> None:
-        self._meter, self._broker = meter, broker
+    def attach(self, metrics: WorkerMetrics, broker: Health) -> None:
+        self._metrics, self._broker = metrics, broker
 
     def _answer(self, request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
         match request["PATH_INFO"]:
             case "/metrics":
-                return self._metrics(request, respond)
+                return self._metrics_app(request, respond)
             case "/health":
                 status = self._stalled() or "200 OK"
             case "/ready":
@@ -46,7 +46,7 @@ class Probes:
 
     def _stalled(self) -> str | None:
         """Leases are renewed from another thread, so only a restart frees a stuck step's jobs."""
-        stalled = self._meter and monotonic() - self._meter.turned > self._stall_timeout
+        stalled = self._metrics and monotonic() - self._metrics.last_iteration > self._stall_timeout
         return "503 Stalled" if stalled else None
 
     def _unready(self) -> str | None:

@@ -9,10 +9,10 @@ from threading import Thread
 from typing import Any
 
 from latentgate import allocator
-from latentgate.broker.courier import Courier
 from latentgate.broker.transport import Transport
+from latentgate.broker.worker_client import WorkerClient
 from latentgate.worker.loop import Worker
-from latentgate.worker.metrics import Meter
+from latentgate.worker.metrics import WorkerMetrics
 from latentgate.worker.probes import Probes
 from latentgate_models.contract import Engine
 
@@ -23,7 +23,7 @@ def exit_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
-def _hand_back_on_sigterm(courier: Courier) -> None:
+def _requeue_on_sigterm(broker: WorkerClient) -> None:
     """Python runs a handler only between native calls, and a whole step can be one such call."""
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
@@ -32,7 +32,7 @@ def _hand_back_on_sigterm(courier: Courier) -> None:
     def watch() -> None:
         while os.read(signals, 1)[0] != signal.SIGTERM:
             pass
-        courier.stop()
+        broker.stop()
 
     Thread(target=watch, daemon=True).start()
 
@@ -45,12 +45,12 @@ def serve_engine(
     probes: Probes | None = None,
 ) -> None:
     exit_on_sigterm()
-    courier, meter = Courier(transport, model, engine.info), Meter(model, engine)
-    _hand_back_on_sigterm(courier)
+    broker, metrics = WorkerClient(transport, model, engine.info), WorkerMetrics(model, engine)
+    _requeue_on_sigterm(broker)
     if probes:
-        probes.watch(meter, courier.health)
+        probes.attach(metrics, broker.health)
     sys.setswitchinterval(0.0005)  # how long a step may wait for a thread that prepares a job
-    allocator.settle()
+    allocator.freeze()
     logger.info("%s is ready", model)
     ready()
-    Worker(engine, courier, meter).run()
+    Worker(engine, broker, metrics).run()

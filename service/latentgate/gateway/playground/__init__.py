@@ -5,7 +5,7 @@ from pathlib import Path
 from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse
 
-from latentgate.gateway.guard import ASSETS
+from latentgate.gateway.middleware.auth import ASSETS
 
 FOLDER = Path(__file__).parent
 TYPES = {

@@ -1,4 +1,4 @@
-"""Responses that follow a job's log: as one body, or as server-sent events."""
+"""Responses made from a job's log: as one body, or as server-sent events."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -9,11 +9,11 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from latentgate.broker.dispatcher import PAGE, Dispatcher, Follower
+from latentgate.broker.gateway_client import PAGE, GatewayClient, Subscription
 from latentgate.broker.transport import UnavailableError
 from latentgate.gateway.errors import error_body, error_response
+from latentgate.gateway.formatter import Frame, ResponseFormatter
 from latentgate.gateway.json import JsonResponse
-from latentgate.gateway.reply import Frame, Reply
 from latentgate_models.contract import Event, Failed, Job, Last
 
 SSE_HEADERS = [
@@ -31,18 +31,18 @@ def has_ended(events: list[Event]) -> bool:
     return bool(events) and isinstance(events[-1], Last)
 
 
-async def whole_body(reply: Reply, job: Job, log: list[Event]) -> object:
+async def build_full_body(formatter: ResponseFormatter, job: Job, log: list[Event]) -> object:
     """A long one is built on a thread, so that other streams go on meanwhile."""
     if len(log) > PAGE:
-        return await asyncio.to_thread(reply.whole, job, log)
-    return reply.whole(job, log)
+        return await asyncio.to_thread(formatter.full_body, job, log)
+    return formatter.full_body(job, log)
 
 
 @dataclass
-class Delivery(Response):
-    dispatcher: Dispatcher
+class JobResponse(Response):
+    broker: GatewayClient
     job: Job
-    reply: Reply
+    formatter: ResponseFormatter
     stream: bool
     keep_alive: float
     # A client that resumes gives the id of its last frame: (event number, frame of that event).
@@ -53,38 +53,44 @@ class Delivery(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         after = self.resume[0] - 1 if self.resume else 0
-        with self.dispatcher.follow(self.job.id, after) as follower:
-            write = self._stream if self.stream else self._whole
+        with self.broker.subscribe(self.job.id, after) as subscription:
+            write = self._stream if self.stream else self._send_full
             async with asyncio.TaskGroup() as group:
-                writing = group.create_task(write(follower, scope, receive, send))
+                writing = group.create_task(write(subscription, scope, receive, send))
                 # The server reports a disconnect when the response is complete, too.
                 while (await receive())["type"] != "http.disconnect":
                     pass
                 hung_up = writing.cancel()
         if hung_up and not self.resume:
             with suppress(UnavailableError):  # then it ends as abandoned
-                await self.dispatcher.cancel(self.job.id)
+                await self.broker.cancel(self.job.id)
 
-    async def _more(self, follower: Follower) -> list[Event]:
-        events = await self.dispatcher.more(follower, self.keep_alive)
+    async def _next_events(self, subscription: Subscription) -> list[Event]:
+        events = await self.broker.next_events(subscription, self.keep_alive)
         self.observe(events)
         return events
 
-    async def _whole(self, follower: Follower, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_full(
+        self, subscription: Subscription, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         log: list[Event] = []
         while not has_ended(log):
-            log += await self._more(follower)
+            log += await self._next_events(subscription)
         headers = {"x-request-id": self.job.id}
         if isinstance(log[-1], Failed):
             response = error_response(log[-1], headers)
         else:
-            response = JsonResponse(await whole_body(self.reply, self.job, log), headers=headers)
+            response = JsonResponse(
+                await build_full_body(self.formatter, self.job, log), headers=headers
+            )
         await response(scope, receive, send)
 
-    async def _stream(self, follower: Follower, scope: Scope, receive: Receive, send: Send) -> None:
-        number = follower.cursor
-        # The headers wait for the worker's verdict, so that a bad request gets a real status.
-        events = [] if self.resume else await self._more(follower)
+    async def _stream(
+        self, subscription: Subscription, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        number = subscription.cursor
+        # The headers wait for the worker's validation, so that a bad request gets a real status.
+        events = [] if self.resume else await self._next_events(subscription)
         if events and isinstance(events[0], Failed):
             refusal = error_response(events[0], {"x-request-id": self.job.id})
             return await refusal(scope, receive, send)
@@ -99,7 +105,7 @@ class Delivery(Response):
             )
             if not more:
                 return None
-            events = await self._more(follower)
+            events = await self._next_events(subscription)
 
     def _encode(self, events: list[Event], first: int) -> bytes:
         """`first` is the first event's number."""
@@ -108,7 +114,7 @@ class Delivery(Response):
             if isinstance(event, Failed):
                 frames: Iterable[Frame] = [Frame(error_body(event))]
             else:
-                frames = self.reply.frames(self.job, event)
+                frames = self.formatter.frames(self.job, event)
             for part, frame in enumerate(frames, 1):
                 if (number, part) > seen:
                     data = frame.data

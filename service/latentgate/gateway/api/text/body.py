@@ -1,37 +1,43 @@
-"""The text endpoints' request bodies, and the engine requests that they become."""
+"""The request fields that text endpoints share, and the engine request that they become."""
 
 from hashlib import sha256
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, ConfigDict, Field, StrictInt
+from pydantic import AliasChoices, Field, StrictInt
 
-from latentgate.gateway import text_unsupported
-from latentgate.gateway.desk import Generation
+from latentgate.gateway.api.text import unsupported as unsupported_fields
+from latentgate.gateway.api.text.messages import Schema
 from latentgate.gateway.json import Body, Items
-from latentgate.gateway.messages import Conversation, Message, NamedTool, Schema
+from latentgate.gateway.submit import GenerationBody
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import (
     Json,
     Prompt,
     Sampling,
     TextRequest,
-    TokenizeRequest,
-    ToolChoice,
 )
 
 MAX_CHOICES = 128
+
 EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+
 LIMIT = AliasChoices("max_tokens", "max_completion_tokens", "n_predict")
+
 ADD_SPECIAL = Field(
     True,
     validation_alias=AliasChoices("add_special_tokens", "add_special"),
     description="For a string `prompt`: add BOS if the model does.",
 )
+
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+
 Stop = Annotated[str, Field(max_length=1000)]
+
 Salt = Annotated[str, Field(max_length=1024)]
 
 
@@ -40,7 +46,7 @@ class StreamOptions(Body):
 
 
 class NamedSchema(Body):
-    unsupported = text_unsupported.NAMED_SCHEMA
+    unsupported = unsupported_fields.NAMED_SCHEMA
 
     schema_: Schema | None = Field(None, alias="schema")
 
@@ -60,7 +66,7 @@ class ResponseFormat(Body):
         return {"type": "object"} if self.schema_ is None else self.schema_
 
 
-class TextBody(Generation):
+class TextBody(GenerationBody):
     """Sampling fields that are left out follow the checkpoint's generation config."""
 
     n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
@@ -137,110 +143,3 @@ class TextBody(Generation):
             cache_salt=self._salt_digest(),
             **more,
         )
-
-
-class CompletionBody(TextBody):
-    unsupported = text_unsupported.COMPLETION
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [{"model": EXAMPLE_MODEL, "prompt": "Once upon a time", "max_tokens": 32}]
-        }
-    )
-
-    prompt: str | Items[TokenId] | Items[str] | Items[Items[TokenId]]
-    max_tokens: Count = Field(16, validation_alias=LIMIT)
-    add_special_tokens: bool = ADD_SPECIAL
-    suffix: str = Field("", description="For masked models: `max_tokens` fill the gap up to it.")
-    echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=20)
-
-    def request(self) -> TextRequest:
-        prompt: Any = self.prompt
-        several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-        prompts = prompt if several else [prompt]
-        return self._request(
-            prompts,
-            self.max_tokens,
-            logprobs=self.logprobs,
-            echo=self.echo,
-            suffix=self.suffix,
-            add_special_tokens=self.add_special_tokens,
-        )
-
-
-class ChatBody(TextBody, Conversation):
-    unsupported = text_unsupported.CHAT
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [
-                {
-                    "model": EXAMPLE_MODEL,
-                    "messages": [{"role": "user", "content": "Why is the sky blue?"}],
-                    "max_completion_tokens": 64,
-                }
-            ]
-        }
-    )
-
-    messages: Items[Message] = Field(min_length=1)
-    max_completion_tokens: Count | None = Field(None, description="By default, all that fit.")
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
-    parallel_tool_calls: bool = True
-
-    def request(self) -> TextRequest:
-        if self.top_logprobs and not self.logprobs:
-            raise RequestError("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
-        limit = self.max_completion_tokens
-        return self._request(
-            [self.chat()],
-            self.max_tokens if limit is None else limit,
-            logprobs=self.top_logprobs if self.logprobs else None,
-            tool_choice=self._tool_choice(),
-        )
-
-    def _tool_choice(self) -> ToolChoice:
-        choice, names = self.tool_choice, [tool.function.name for tool in self.tools]
-        if isinstance(choice, NamedTool):
-            if choice.function.name not in names:
-                raise RequestError(
-                    f"`tool_choice` must name one of `tools`: {names}.", "tool_choice"
-                )
-            return ToolChoice("required", choice.function.name, parallel=False)
-        if choice == "required" and not names:
-            raise RequestError("`tool_choice: required` needs `tools`.", "tool_choice")
-        return ToolChoice(choice, parallel=self.parallel_tool_calls)
-
-
-class TokenizeBody(Conversation):
-    unsupported = text_unsupported.TOKENIZE
-    model_config = ConfigDict(
-        json_schema_extra={"examples": [{"model": EXAMPLE_MODEL, "prompt": "Hello there"}]}
-    )
-
-    model: str | None = None
-    prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
-    add_special_tokens: bool = ADD_SPECIAL
-
-    def request(self) -> TokenizeRequest:
-        if (self.prompt is None) != bool(self.messages):
-            raise RequestError("Give either `prompt` or `messages`.", "prompt")
-        if (
-            self.messages
-            and self.add_special_tokens
-            and "add_special_tokens" in self.model_fields_set
-        ):
-            message = "The chat template adds the special tokens: leave `add_special_tokens` out."
-            raise RequestError(message, "add_special_tokens")
-        prompt = self.chat() if self.prompt is None else self.prompt
-        return TokenizeRequest(prompt, self.add_special_tokens)
-
-
-class DetokenizeBody(Body):
-    unsupported = text_unsupported.DETOKENIZE
-    model_config = ConfigDict(
-        json_schema_extra={"examples": [{"model": EXAMPLE_MODEL, "tokens": [19556, 665]}]}
-    )
-
-    model: str | None = None
-    tokens: Items[TokenId]

@@ -3,47 +3,49 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from latentgate.broker.dispatcher import Dispatcher
+from latentgate.broker.gateway_client import GatewayClient
 from latentgate_models.contract import ModelInfo, RequestError
 
 
 @dataclass(frozen=True)
-class Listing:
+class ServedModel:
     name: str
     queue: str  # an adapter's jobs go to its base model's workers
-    card: ModelInfo | None = None  # unknown until a worker is seen
+    model_info: ModelInfo | None = None  # unknown until a worker is seen
 
 
-class Catalog:
-    def __init__(self, dispatcher: Dispatcher, models: list[str]) -> None:
-        self._dispatcher = dispatcher
-        self._listings = {model: Listing(model, model) for model in models}
+class ModelRegistry:
+    def __init__(self, broker: GatewayClient, models: list[str]) -> None:
+        self._broker = broker
+        self._served = {model: ServedModel(model, model) for model in models}
 
-    def listings(self) -> dict[str, Listing]:
+    def served_models(self) -> dict[str, ServedModel]:
         """A model stays listed when its workers are gone, so that its jobs wait for them."""
-        workers = self._dispatcher.workers
+        workers = self._broker.workers
         live = {worker.model for worker in workers}
-        self._listings = {
+        self._served = {
             name: each
-            for name, each in self._listings.items()
+            for name, each in self._served.items()
             if name == each.queue or each.queue not in live  # live workers say which adapters exist
         }
         for worker in workers:
-            for name in (worker.model, *worker.card.adapters):
-                self._listings[name] = Listing(name, worker.model, worker.card)
-        return self._listings
+            for name in (worker.model, *worker.model_info.adapters):
+                self._served[name] = ServedModel(name, worker.model, worker.model_info)
+        return self._served
 
-    async def find(self, name: str | None, kind: str | None = None) -> Listing:
+    async def find(self, name: str | None, kind: str | None = None) -> ServedModel:
         """The model of that name or, with no name, the only model of that kind."""
         with suppress(RequestError):
             return self._find(name, kind)
-        await self._dispatcher.refresh_workers()  # its worker may have only just come
+        await self._broker.refresh_workers()  # its worker may have only just come
         return self._find(name, kind)
 
-    def _find(self, name: str | None, kind: str | None) -> Listing:
-        known = self.listings()
+    def _find(self, name: str | None, kind: str | None) -> ServedModel:
+        known = self.served_models()
         if not name:
-            fitting = [each for each in known.values() if each.card and each.card.kind == kind]
+            fitting = [
+                each for each in known.values() if each.model_info and each.model_info.kind == kind
+            ]
             if len(bases := {each.queue for each in fitting}) != 1:
                 raise RequestError(f"Set `model` to one of {list(known)}.", "model")
             name = bases.pop()
@@ -53,8 +55,8 @@ class Catalog:
         if name not in known:
             message = f"There is no model {name[:200]!r}. This server has {list(known)}."
             raise RequestError(message, "model", "model_not_found", 404)
-        card = known[name].card
-        if kind and card and card.kind != kind:
-            message = f"This endpoint is for {kind} models, and {name!r} is for {card.kind}."
+        model_info = known[name].model_info
+        if kind and model_info and model_info.kind != kind:
+            message = f"This endpoint is for {kind} models, and {name!r} is for {model_info.kind}."
             raise RequestError(message, "model")
         return known[name]

@@ -5,10 +5,16 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from latentgate.gateway.reply import Frame, Reply
+from latentgate.gateway.formatter import Frame, ResponseFormatter
 from latentgate_models.contract import Event, Job
-from latentgate_models.contract.image import Format, ImageRequest, Picture, Preview, Progress
-from latentgate_models.image.sizes import spell
+from latentgate_models.contract.image import (
+    Format,
+    ImageRequest,
+    Picture,
+    Preview,
+    Progress,
+    format_size,
+)
 
 
 class TokenDetails(TypedDict):
@@ -40,7 +46,7 @@ class Images(TypedDict):
     usage: ImageUsage
 
 
-class ImageReply(Reply, tag="image"):
+class ImageFormatter(ResponseFormatter, tag="image"):
     # With `response_format: "url"`: where the job's files are served, and the key to them.
     files: str | None = None
     secret: str | None = None
@@ -62,7 +68,7 @@ class ImageReply(Reply, tag="image"):
                 return
         if not isinstance(event, Progress):
             fields |= {
-                "size": spell(event.size),
+                "size": format_size(event.size),
                 "output_format": request.output_format,
                 "background": "opaque",
                 "quality": "auto",
@@ -70,14 +76,14 @@ class ImageReply(Reply, tag="image"):
         name = f"{'image_generation' if request.image is None else 'image_edit'}.{kind}"
         yield Frame({"type": name, "index": event.index, "created_at": job.created, **fields}, name)
 
-    def whole(self, job: Job, log: Sequence[Event]) -> Images:
+    def full_body(self, job: Job, log: Sequence[Event]) -> Images:
         places = {event.index: at for at, event in enumerate(log) if isinstance(event, Picture)}
         pictures = sorted((e for e in log if isinstance(e, Picture)), key=lambda each: each.index)
         return Images(
             created=job.created,
             model=job.model,
             data=[self._image(job, each, f"?after={places[each.index]}") for each in pictures],
-            size=spell(pictures[0].size),
+            size=format_size(pictures[0].size),
             output_format=_request(job).output_format,
             background="opaque",
             usage=_usage(_request(job), pictures),

@@ -11,88 +11,82 @@ import socket
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from time import monotonic, sleep
 
 import msgspec
 
 from latentgate.broker import wire
-from latentgate.broker.health import HEARTBEAT, LEASE, Health
-from latentgate.broker.transport import LIGHT, Entries, Hold, Transport, UnavailableError, arrivals
+from latentgate.broker.health import HEARTBEAT_INTERVAL, LEASE_TTL, Health
+from latentgate.broker.leases import Lease, Leases
+from latentgate.broker.transport import (
+    UNBATCHED,
+    LeaseToken,
+    LogAppend,
+    Transport,
+    UnavailableError,
+    arrivals,
+)
 from latentgate.logs import about
-from latentgate_models.contract import Event, Failed, Job, Last, ModelInfo
+from latentgate_models.contract import Event, Failed, Last, ModelInfo
 from latentgate_models.contract.text import Delta
 
 logger = logging.getLogger(__name__)
 
 # Each write wakes Redis, a gateway and a client, which may share the kernels' cores. So tokens
-# between a job's first and last travel together: for 20 ms, and longer as more jobs run.
-GATHER, GATHER_EACH, GATHER_MOST = 0.02, 0.0025, 0.06
+# between a job's first and last are flushed together: for 20 ms, and longer as more jobs run.
+FLUSH_INTERVAL, FLUSH_INTERVAL_PER_JOB, MAX_FLUSH_INTERVAL = 0.02, 0.0025, 0.06
 REPLAY_PAGE = 4096  # events. A log of millions in one read would outlast Redis's timeout.
 
 
-@dataclass(eq=False)
-class Lease:
-    """A job that this worker holds."""
-
-    job: Job
-    hold: Hold
-    crashes: int  # workers that died on it since its log last grew
-    written: int
-    log: list[Event] = field(default_factory=list)  # what earlier holders wrote
-    unwritten: list[Event] = field(default_factory=list)
-    urgent: bool = False  # one of them must not wait for the rest
-    # Set once it may write no more: it ended, was cancelled, or went to another worker.
-    closed: bool = False
-
-
-class Courier:
-    def __init__(self, transport: Transport, model: str, card: ModelInfo) -> None:
+class WorkerClient:
+    def __init__(self, transport: Transport, model: str, model_info: ModelInfo) -> None:
         self.name = f"{socket.gethostname()}-{os.getpid()}"
         self.health = Health()
-        self._transport, self.model, self._card = transport, model, card
-        self._leases: dict[str, Lease] = {}  # by token
+        self._transport, self.model, self._model_info = transport, model, model_info
+        self._leases = Leases(transport)
         self._urgent = threading.Event()
         self._claiming = threading.Lock()
         self._stopped = False
         self._cursor = "0"
-        self._share = 1.0  # this worker's part of the model's whole capacity
+        self._capacity_fraction = 1.0  # this worker's part of the model's whole capacity
 
     def run(self) -> None:
-        beat_at = gathered_at = 0.0
+        heartbeat_at = flush_at = 0.0
         while not self._stopped:
             self._urgent.clear()
-            leases = list(self._leases.values())
-            if monotonic() >= gathered_at:
-                gathered_at = monotonic() + min(GATHER + GATHER_EACH * len(leases), GATHER_MOST)
+            leases = self._leases.snapshot()
+            if monotonic() >= flush_at:
+                flush_at = monotonic() + min(
+                    FLUSH_INTERVAL + FLUSH_INTERVAL_PER_JOB * len(leases), MAX_FLUSH_INTERVAL
+                )
             else:  # in a large batch some job is always starting or ending
                 leases = [lease for lease in leases if lease.urgent]
             with self.health.probe():
                 self._write(leases)
-                if monotonic() >= beat_at or not self.health.up:
-                    self._beat()
-                    beat_at = monotonic() + HEARTBEAT
+                if monotonic() >= heartbeat_at or not self.health.up:
+                    self._heartbeat()
+                    heartbeat_at = monotonic() + HEARTBEAT_INTERVAL
             busy = self._leases and self.health.up
-            self._urgent.wait(gathered_at - monotonic() if busy else HEARTBEAT / 4)
+            self._urgent.wait(flush_at - monotonic() if busy else HEARTBEAT_INTERVAL / 4)
 
     def claim(self) -> Lease:
         """Block until there is a job for this worker."""
         passed_over = False
         while True:
             try:
-                if (passed_over or self._under_share()) and (lease := self._claim()):
+                if (passed_over or self._below_fair_load()) and (lease := self._claim()):
                     return lease
                 self._cursor, arrived = self._transport.wait(
-                    arrivals(self.model), self._cursor, HEARTBEAT / 4
+                    arrivals(self.model), self._cursor, HEARTBEAT_INTERVAL / 4
                 )
                 passed_over = not arrived  # whoever should have taken what waits has not
             except UnavailableError:
-                sleep(HEARTBEAT / 4)
+                sleep(HEARTBEAT_INTERVAL / 4)
 
-    def claim_light(self) -> Lease | None:
+    def claim_unbatched(self) -> Lease | None:
         """A job that needs no room in the batch, if one is waiting."""
         with suppress(UnavailableError):
-            return self._claim(LIGHT) if self.health.up else None
+            return self._claim(UNBATCHED) if self.health.up else None
         return None
 
     def publish(self, lease: Lease, event: Event) -> None:
@@ -104,51 +98,49 @@ class Courier:
             lease.urgent = True
             self._urgent.set()
 
-    def release(self, leases: Iterable[Lease], blame: bool) -> None:
-        """Hand jobs back. Their unwritten events are dropped, and the next holder redoes them."""
-        holds = [lease.hold for lease in leases]
-        self._close(hold.token for hold in holds)
+    def release(self, leases: Iterable[Lease], crashed: bool) -> None:
+        """Requeue jobs. Their unwritten events are dropped, and the next holder redoes them."""
         with self.health.probe():  # failing that, the leases run out
-            self._transport.release(holds, blame)
+            self._leases.release(leases, crashed)
 
     def stop(self) -> None:
-        """Returns once every job is handed back, whichever thread asked first."""
+        """Returns once every job is requeued, whichever thread asked first."""
         with self._claiming:
             if self._stopped:
                 return
             self._stopped = True
-            self.release(list(self._leases.values()), blame=False)
+            self.release(self._leases.snapshot(), crashed=False)
             with self.health.probe():
                 self._announce(ttl=0)
 
-    def _under_share(self) -> bool:
-        """Taking only up to its share of all open jobs spreads them by capacity."""
-        if self._share >= 1:
+    def _below_fair_load(self) -> bool:
+        """Taking only up to its fraction of all open jobs spreads them by capacity."""
+        if self._capacity_fraction >= 1:
             return True
         waiting, held = self._transport.backlog(self.model)
-        return len(self._leases) < math.ceil((waiting + held) * self._share)
+        return len(self._leases) < math.ceil((waiting + held) * self._capacity_fraction)
 
     def _claim(self, prefix: str = "") -> Lease | None:
         token = secrets.token_hex(8)
         with self._claiming:
             if self._stopped:
                 return None
-            if not (claim := self._transport.claim(self.model, token, LEASE, prefix)):
+            if not (claim := self._transport.claim(self.model, token, LEASE_TTL, prefix)):
                 return None
             try:
                 job = wire.decode_job(claim.job)
             except msgspec.DecodeError:
                 self._end_unreadable(claim.id)
                 return None
-            lease = Lease(job, Hold(job.id, token), claim.crashes, claim.logged)
-            self._leases[token] = lease
+            lease = Lease(job, LeaseToken(job.id, token), claim.crashes, claim.logged)
+            self._leases.add(lease)
         try:
             self._read_log(lease)
         except UnavailableError:
-            self.release([lease], blame=False)
+            self.release([lease], crashed=False)
             raise
         except msgspec.DecodeError:
-            self._close([token])
+            self._leases.close([token])
             self._end_unreadable(job.id)
             return None
         logger.info("job claimed", extra=about(job, replayed=claim.logged, crashes=claim.crashes))
@@ -161,7 +153,7 @@ class Courier:
             if page:
                 lease.log += map(wire.decode_event, page)
             else:  # the job is gone
-                self._close([lease.hold.token])
+                self._leases.close([lease.lease_token.token])
 
     def _end_unreadable(self, job_id: str) -> None:
         """Left in the queue, it would end every worker in turn."""
@@ -174,36 +166,30 @@ class Courier:
         if not fresh:
             return
         batch = [
-            Entries(
-                lease.hold,
+            LogAppend(
+                lease.lease_token,
                 lease.written,
                 list(map(wire.encode, events)),
                 last=isinstance(events[-1], Last),
             )
             for lease, events in fresh
         ]
-        self._close(self._transport.append(batch))
-        self._close(entries.hold.token for entries in batch if entries.last)
+        self._leases.close(self._transport.append(batch))
+        self._leases.close(append.lease_token.token for append in batch if append.last)
         for lease, events in fresh:
             del lease.unwritten[: len(events)]
             lease.written += len(events)
             lease.crashes = 0
 
-    def _beat(self) -> None:
-        holds = [lease.hold for lease in list(self._leases.values())]
-        self._close(self._transport.renew(holds, LEASE))
-        self._announce(LEASE)
-        peers = map(wire.decode_presence, self._transport.workers())
-        capacity = sum(peer.card.capacity for peer in peers if peer.model == self.model)
-        self._share = self._card.capacity / max(capacity, 1)
-        if self.health.settled and (count := self._transport.reap(self.model)):
-            logger.warning("requeued %d jobs of a worker that fell silent", count)
+    def _heartbeat(self) -> None:
+        self._leases.renew()
+        self._announce(LEASE_TTL)
+        peers = map(wire.decode_heartbeat, self._transport.workers())
+        capacity = sum(peer.model_info.capacity for peer in peers if peer.model == self.model)
+        self._capacity_fraction = self._model_info.capacity / max(capacity, 1)
+        if self.health.past_grace_period:
+            self._leases.requeue_expired(self.model)
 
     def _announce(self, ttl: float) -> None:
-        presence = wire.Presence(self.name, self.model, self._card, len(self._leases))
-        self._transport.announce(self.name, wire.encode(presence), ttl)
-
-    def _close(self, tokens: Iterable[str]) -> None:
-        for token in tokens:
-            if lease := self._leases.pop(token, None):
-                lease.closed = True
+        heartbeat = wire.Heartbeat(self.name, self.model, self._model_info, len(self._leases))
+        self._transport.announce(self.name, wire.encode(heartbeat), ttl)

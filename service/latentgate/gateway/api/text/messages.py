@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import pydantic_core
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, field_validator
 
-from latentgate.gateway import text_unsupported
+from latentgate.gateway.api.text import unsupported as unsupported_fields
 from latentgate.gateway.json import Body, Items
 from latentgate_models.contract.text import Chat, Json
 
@@ -37,7 +37,7 @@ Schema = Annotated[Json, AfterValidator(_within_limit)]
 
 
 class Function(Body):
-    unsupported = text_unsupported.TOOL
+    unsupported = unsupported_fields.TOOL
 
     name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
     description: str | None = None
@@ -45,7 +45,7 @@ class Function(Body):
 
 
 class Tool(Body):
-    unsupported = text_unsupported.TOOL
+    unsupported = unsupported_fields.TOOL
 
     type: Literal["function"] = "function"
     function: Function
@@ -72,7 +72,7 @@ class ToolCall(Body):
 
 
 class Part(Body):
-    unsupported = text_unsupported.PART
+    unsupported = unsupported_fields.PART
 
     type: str = "text"
     text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
@@ -86,7 +86,7 @@ class Part(Body):
 
 
 class Message(Body):
-    unsupported = text_unsupported.MESSAGE
+    unsupported = unsupported_fields.MESSAGE
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[Part] = ""
@@ -109,7 +109,7 @@ class Message(Body):
 
 
 class Reasoning(Body):
-    unsupported = text_unsupported.REASONING
+    unsupported = unsupported_fields.REASONING
 
     effort: str | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
     enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))

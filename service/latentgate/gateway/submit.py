@@ -1,4 +1,4 @@
-"""Where every endpoint hands in its work: a request becomes a queued job and a response."""
+"""Job submission: every endpoint's request becomes a queued job and a response."""
 
 import logging
 import secrets
@@ -13,14 +13,14 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from latentgate.broker import wire
-from latentgate.broker.dispatcher import Dispatcher
-from latentgate.broker.transport import LIGHT, Ticket
-from latentgate.gateway.catalog import Catalog
-from latentgate.gateway.delivery import Delivery
+from latentgate.broker.gateway_client import GatewayClient
+from latentgate.broker.transport import UNBATCHED, Submission
 from latentgate.gateway.errors import Error
+from latentgate.gateway.formatter import ResponseFormatter
 from latentgate.gateway.json import Body, JsonResponse
-from latentgate.gateway.metrics import Metrics
-from latentgate.gateway.reply import Reply
+from latentgate.gateway.metrics import GatewayMetrics
+from latentgate.gateway.model_registry import ModelRegistry
+from latentgate.gateway.streaming import JobResponse
 from latentgate.logs import about
 from latentgate.settings import HttpSettings
 from latentgate_models.contract import Job, Request, RequestError
@@ -30,7 +30,7 @@ from latentgate_models.contract.text import TokenizeRequest
 logger = logging.getLogger(__name__)
 
 
-class Generation(Body):
+class GenerationBody(Body):
     """The fields that all generating endpoints share."""
 
     model: str | None = Field(None, description="May be left out if only one model fits.")
@@ -50,57 +50,64 @@ class JobState(TypedDict):
 
 
 # What a generating endpoint may send beside its whole JSON body, for the OpenAPI document.
-OTHER_FORMS: dict[int | str, dict[str, Any]] = {
+OTHER_RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {"content": {"text/event-stream": {}}},
     202: {"model": JobState, "description": "With `background`."},
 }
 
 
 @dataclass(frozen=True)
-class Desk:
+class JobSubmitter:
     settings: HttpSettings
-    dispatcher: Dispatcher
-    catalog: Catalog
-    metrics: Metrics
+    broker: GatewayClient
+    models: ModelRegistry
+    metrics: GatewayMetrics
     tenant: str = ""
 
     async def submit(
-        self, prefix: str, body: Generation, request: Request, reply: Reply, keep: bool = False
+        self,
+        prefix: str,
+        body: GenerationBody,
+        request: Request,
+        formatter: ResponseFormatter,
+        keep_result: bool = False,
     ) -> Response:
-        """`prefix` starts the job's id. `keep` stores its result as long as a background job's."""
+        """`prefix` starts the job's id. `keep_result` keeps its result for `--result-ttl`."""
         settings = self.settings
         kind = "image" if isinstance(request, ImageRequest) else "text"
-        listing = await self.catalog.find(body.model, kind)
+        served = await self.models.find(body.model, kind)
         # A seed of our own is short enough for JavaScript to read exactly and send back.
         seed = secrets.randbits(48) if body.seed in (None, -1) else body.seed % 2**63
         job_id = f"{prefix}-{secrets.token_hex(16)}"
-        job = Job(job_id, listing.name, request, seed, self.tenant, int(time.time()))
-        ticket = Ticket(
+        job = Job(job_id, served.name, request, seed, self.tenant, int(time.time()))
+        submission = Submission(
             job.id,
-            listing.queue,
-            LIGHT + job.tenant if isinstance(request, TokenizeRequest) else job.tenant,
+            served.queue,
+            UNBATCHED + job.tenant if isinstance(request, TokenizeRequest) else job.tenant,
             wire.encode(job),
-            wire.encode(reply),
+            wire.encode(formatter),
             deadline=settings.job_timeout,
-            patience=settings.job_timeout if body.background else settings.resume_window,
-            keep=settings.result_ttl if body.background or keep else settings.resume_window,
-            outline=_outline(job),
+            idle_timeout=settings.job_timeout if body.background else settings.resume_window,
+            result_ttl=settings.result_ttl
+            if body.background or keep_result
+            else settings.resume_window,
+            job_without_files=_without_files(job),
         )
         observe = self.metrics.observer(job)
-        if not await self.dispatcher.submit(ticket, settings.max_queue):
+        if not await self.broker.submit(submission, settings.max_queue):
             message = f"{settings.max_queue} of your jobs are already waiting. Try again shortly."
             raise RequestError(message, code="queue_full", status=429)
         logger.info("job accepted", extra=about(job, background=body.background))
-        self.metrics.accepted.labels(listing.name).inc()
+        self.metrics.accepted.labels(served.name).inc()
         if body.background:
             headers = {"location": f"/v1/jobs/{job.id}", "x-request-id": job.id}
             return JsonResponse(describe(job, "queued"), 202, headers)
-        return Delivery(
-            self.dispatcher, job, reply, body.stream, settings.keep_alive, None, observe
+        return JobResponse(
+            self.broker, job, formatter, body.stream, settings.keep_alive, None, observe
         )
 
 
-def _outline(job: Job) -> str:
+def _without_files(job: Job) -> str:
     """An edit without its files, which every poll would otherwise fetch."""
     if not (isinstance(job.request, ImageRequest) and job.request.image):
         return ""
@@ -118,8 +125,8 @@ def describe(job: Job, status: str) -> dict[str, object]:
     }
 
 
-async def _callers_desk(request: HttpRequest) -> Desk:
-    return replace(request.app.state.desk, tenant=request.state.tenant)
+async def _tenant_submitter(request: HttpRequest) -> JobSubmitter:
+    return replace(request.app.state.submitter, tenant=request.state.tenant)
 
 
-CallersDesk = Annotated[Desk, Depends(_callers_desk)]
+TenantSubmitter = Annotated[JobSubmitter, Depends(_tenant_submitter)]

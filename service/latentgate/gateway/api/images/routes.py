@@ -11,13 +11,13 @@ from fastapi import APIRouter, Depends, Form, Query, Request, Response, UploadFi
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
 from latentgate.broker import wire
-from latentgate.gateway import image_unsupported
-from latentgate.gateway.desk import OTHER_FORMS, CallersDesk, Desk, Generation
-from latentgate.gateway.image_replies import ImageReply, Images
+from latentgate.gateway.api.images import unsupported as unsupported_fields
+from latentgate.gateway.api.images.formatter import ImageFormatter, Images
 from latentgate.gateway.json import JsonRoute
+from latentgate.gateway.submit import OTHER_RESPONSES, GenerationBody, JobSubmitter, TenantSubmitter
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.image import Format, ImageRequest
-from latentgate_models.image.limits import check_limits
+from latentgate_models.contract.image_limits import check_limits
 
 FILES = "/v1/images/files"
 SIZE = re.compile(r"([0-9]{1,6}) *[x×*] *([0-9]{1,6})")
@@ -32,10 +32,10 @@ def _lower(word: Any) -> Any:
 Lower = BeforeValidator(_lower)
 
 
-class ImageBody(Generation):
+class ImageBody(GenerationBody):
     """Settings that are left out follow the checkpoint. `quality` and `style` have no effect."""
 
-    unsupported = image_unsupported.GENERATION
+    unsupported = unsupported_fields.GENERATION
 
     prompt: str = Field(examples=["a red sneaker"])
     negative_prompt: str | None = None
@@ -61,7 +61,7 @@ class ImageBody(Generation):
     @field_validator("prompt", "negative_prompt")
     @classmethod
     def _without_settings(cls, text: str) -> str:
-        if tag := image_unsupported.PROMPT_TAG.search(text):
+        if tag := unsupported_fields.PROMPT_TAG.search(text):
             raise ValueError(
                 f"settings in a prompt (`{tag[0]}`) are not supported. Send them as fields, and "
                 "name an adapter in `model`"
@@ -94,7 +94,7 @@ class ImageBody(Generation):
 
 
 class EditBody(ImageBody):
-    unsupported = image_unsupported.EDIT
+    unsupported = unsupported_fields.EDIT
 
     image: list[UploadFile] = Field(description="One PNG, JPEG or WebP file.")
     mask: UploadFile | None = Field(None, description="Its transparent pixels are repainted.")
@@ -111,9 +111,9 @@ class EditBody(ImageBody):
         return {name.partition("[")[0]: value for name, value in fields.items()} | fields
 
 
-@router.post("/v1/images/generations", response_model=Images, responses=OTHER_FORMS)
-async def generate_images(desk: CallersDesk, http: Request, body: ImageBody) -> Response:
-    return await _submit(desk, http, body)
+@router.post("/v1/images/generations", response_model=Images, responses=OTHER_RESPONSES)
+async def generate_images(submitter: TenantSubmitter, http: Request, body: ImageBody) -> Response:
+    return await _submit(submitter, http, body)
 
 
 async def _need_form(http: Request) -> None:
@@ -124,11 +124,11 @@ async def _need_form(http: Request) -> None:
 @router.post(
     "/v1/images/edits",
     response_model=Images,
-    responses=OTHER_FORMS,
+    responses=OTHER_RESPONSES,
     dependencies=[Depends(_need_form)],
 )
 async def edit_image(
-    desk: CallersDesk,
+    submitter: TenantSubmitter,
     http: Request,
     body: Annotated[EditBody, Form(media_type="multipart/form-data")],
 ) -> Response:
@@ -136,7 +136,7 @@ async def edit_image(
     if len(body.image) != 1:
         raise RequestError(f"An edit takes one image, not {len(body.image)}.", "image")
     image, mask = await body.image[0].read(), await body.mask.read() if body.mask else None
-    return await _submit(desk, http, body, image=image, mask=mask, strength=body.strength)
+    return await _submit(submitter, http, body, image=image, mask=mask, strength=body.strength)
 
 
 @router.get(
@@ -145,7 +145,7 @@ async def edit_image(
     responses={200: {"content": {"image/*": {}}}},
 )
 async def image_file(
-    desk: CallersDesk,
+    submitter: TenantSubmitter,
     job_id: str,
     secret: str,
     name: str,
@@ -153,24 +153,24 @@ async def image_file(
         int | None, Query(ge=0, lt=2**31, description="Spares reading the job's other images.")
     ] = None,
 ) -> Response:
-    """What a reply's `url` points to, for as long as its job's result is kept."""
-    dispatcher = desk.dispatcher
-    if found := await dispatcher.find(job_id):
+    """What a response's `url` points to, for as long as its job's result is kept."""
+    broker = submitter.broker
+    if found := await broker.find(job_id):
         with suppress(msgspec.ValidationError):  # the job of another endpoint
-            reply = msgspec.json.decode(found[1], type=ImageReply)
-            if reply.secret and secrets.compare_digest(reply.secret.encode(), secret.encode()):
-                log = await (
-                    dispatcher.log(job_id) if after is None else dispatcher.page(job_id, after, 1)
-                )
-                if file := reply.file(wire.decode_job(found[0]), log, name):
+            formatter = msgspec.json.decode(found[1], type=ImageFormatter)
+            if formatter.secret and secrets.compare_digest(
+                formatter.secret.encode(), secret.encode()
+            ):
+                log = await (broker.log(job_id) if after is None else broker.page(job_id, after, 1))
+                if file := formatter.file(wire.decode_job(found[0]), log, name):
                     return Response(
                         file[0], media_type=file[1], headers={"cache-control": "private"}
                     )
     raise RequestError("There is no such image. It may have expired.", status=404)
 
 
-async def _submit(desk: Desk, http: Request, body: ImageBody, **edit: Any) -> Response:
-    settings, followed = desk.settings, body.stream or body.background
+async def _submit(submitter: JobSubmitter, http: Request, body: ImageBody, **edit: Any) -> Response:
+    settings, reads_events = submitter.settings, body.stream or body.background
     request = ImageRequest(
         prompt=body.prompt,
         negative_prompt=body.negative_prompt,
@@ -189,15 +189,19 @@ async def _submit(desk: Desk, http: Request, body: ImageBody, **edit: Any) -> Re
         embed_settings=settings.embed_settings
         if body.embed_settings is None
         else body.embed_settings,
-        progress=body.progress and followed,
-        partial_images=body.partial_images if followed else 0,
+        progress=body.progress and reads_events,
+        partial_images=body.partial_images if reads_events else 0,
         **edit,
     )
     if edit:  # checking a large file would pause every stream
         await asyncio.to_thread(check_limits, request)
     else:
         check_limits(request)
-    reply = ImageReply()
+    formatter = ImageFormatter()
     if body.response_format == "url":
-        reply = ImageReply(str(http.base_url).rstrip("/") + FILES, secrets.token_urlsafe(16))
-    return await desk.submit("img", body, request, reply, keep=reply.files is not None)
+        formatter = ImageFormatter(
+            str(http.base_url).rstrip("/") + FILES, secrets.token_urlsafe(16)
+        )
+    return await submitter.submit(
+        "img", body, request, formatter, keep_result=formatter.files is not None
+    )

@@ -1,4 +1,4 @@
-"""How a job's events look to its client."""
+"""The base of every endpoint's response formatter."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,7 @@ class Frame(msgspec.Struct):
     name: str | None = None
 
 
-class Reply(Value):
+class ResponseFormatter(Value):
     """An endpoint's format, with the request's options for it.
 
     It is stored with the job and keeps no state, so any gateway can present any part of any log.
@@ -25,6 +25,6 @@ class Reply(Value):
         """What a stream sends for one event other than `Failed`."""
         raise NotImplementedError
 
-    def whole(self, job: Job, log: Sequence[Event]) -> object:
+    def full_body(self, job: Job, log: Sequence[Event]) -> object:
         """The body for a log that ends in `Done`."""
         raise NotImplementedError

@@ -6,40 +6,44 @@ import msgspec
 from fastapi import APIRouter, Header, Response
 
 from latentgate.broker import wire
-from latentgate.broker.dispatcher import CANCELLED
-from latentgate.gateway.delivery import Delivery, whole_body
-from latentgate.gateway.desk import CallersDesk, Desk, JobState, describe
+from latentgate.broker.gateway_client import CANCELLED
+from latentgate.gateway.api.chat import ChatFormatter
+from latentgate.gateway.api.completions import CompletionFormatter
+from latentgate.gateway.api.images.formatter import ImageFormatter
+from latentgate.gateway.api.tokenize import TokenizeFormatter
 from latentgate.gateway.errors import error_body
-from latentgate.gateway.images import ImageReply
+from latentgate.gateway.formatter import ResponseFormatter
 from latentgate.gateway.json import JsonResponse
-from latentgate.gateway.reply import Reply
-from latentgate.gateway.text_replies import ChatReply, CompletionReply, TokenizeReply
+from latentgate.gateway.streaming import JobResponse, build_full_body
+from latentgate.gateway.submit import JobState, JobSubmitter, TenantSubmitter, describe
 from latentgate_models.contract import Done, Failed, Job, RequestError
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
-_decode_reply = msgspec.json.Decoder(
-    ChatReply | CompletionReply | TokenizeReply | ImageReply
+_decode_formatter = msgspec.json.Decoder(
+    ChatFormatter | CompletionFormatter | TokenizeFormatter | ImageFormatter
 ).decode
 
 
-async def _find(desk: Desk, job_id: str) -> tuple[Job, Reply]:
-    if found := await desk.dispatcher.find(job_id):
+async def _find(submitter: JobSubmitter, job_id: str) -> tuple[Job, ResponseFormatter]:
+    if found := await submitter.broker.find(job_id):
         job = wire.decode_job(found[0])
-        if job.tenant == desk.tenant:
-            return job, _decode_reply(found[1])
+        if job.tenant == submitter.tenant:
+            return job, _decode_formatter(found[1])
     raise RequestError("There is no such job. It may have expired.", "id", "job_not_found", 404)
 
 
 @router.get("/{job_id}", response_model=JobState)
-async def retrieve_job(desk: CallersDesk, job_id: str) -> Response:
+async def retrieve_job(submitter: TenantSubmitter, job_id: str) -> Response:
     """A completed job's `result` is the body that its endpoint would have given."""
-    job, reply = await _find(desk, job_id)
-    log = await desk.dispatcher.latest(job_id)
+    job, formatter = await _find(submitter, job_id)
+    log = await submitter.broker.latest(job_id)
     if log and isinstance(log[0], Done):
-        log = await desk.dispatcher.log(job_id)
+        log = await submitter.broker.log(job_id)
     match log[-1:]:
         case [Done()]:
-            state = describe(job, "completed") | {"result": await whole_body(reply, job, log)}
+            state = describe(job, "completed") | {
+                "result": await build_full_body(formatter, job, log)
+            }
         case [Failed() as failure]:
             status = "cancelled" if failure.code == CANCELLED.code else "failed"
             state = {**describe(job, status), **error_body(failure)}
@@ -49,12 +53,12 @@ async def retrieve_job(desk: CallersDesk, job_id: str) -> Response:
 
 
 @router.delete("/{job_id}", response_model=JobState)
-async def delete_job(desk: CallersDesk, job_id: str) -> Response:
+async def delete_job(submitter: TenantSubmitter, job_id: str) -> Response:
     """Cancels a job that has not ended, and erases one that has."""
-    job, _ = await _find(desk, job_id)
-    if await desk.dispatcher.cancel(job_id):
+    job, _ = await _find(submitter, job_id)
+    if await submitter.broker.cancel(job_id):
         return JsonResponse(describe(job, "cancelled"))
-    await desk.dispatcher.erase(job_id)
+    await submitter.broker.erase(job_id)
     return JsonResponse(describe(job, "deleted"))
 
 
@@ -64,13 +68,15 @@ async def delete_job(desk: CallersDesk, job_id: str) -> Response:
     responses={200: {"content": {"text/event-stream": {}}}},
 )
 async def job_events(
-    desk: CallersDesk,
+    submitter: TenantSubmitter,
     job_id: str,
     last_event_id: Annotated[str | None, Header(pattern=r"^([1-9][0-9]{0,8}-[0-9]{1,9})?$")] = None,
 ) -> Response:
     """The job's stream in its endpoint's format: all of it, or what follows `Last-Event-ID`."""
-    job, reply = await _find(desk, job_id)
+    job, formatter = await _find(submitter, job_id)
     number, part = map(int, (last_event_id or "1-0").split("-"))
-    if last_event_id and not await desk.dispatcher.page(job_id, number - 1, limit=1):
+    if last_event_id and not await submitter.broker.page(job_id, number - 1, limit=1):
         raise RequestError("This job has no event with that id.", "Last-Event-ID")
-    return Delivery(desk.dispatcher, job, reply, True, desk.settings.keep_alive, (number, part))
+    return JobResponse(
+        submitter.broker, job, formatter, True, submitter.settings.keep_alive, (number, part)
+    )

@@ -1,4 +1,4 @@
-"""Decides who may call, and how much they may send, before any route runs."""
+"""API keys, host and origin checks, and the body size limit, before any route runs."""
 
 from hashlib import sha256
 from ipaddress import ip_address
@@ -21,7 +21,7 @@ def _digest(key: str) -> str:
     return sha256(key.encode()).hexdigest()[:32]
 
 
-class Guard:
+class AuthMiddleware:
     """Sets `request.state.tenant`: a digest of the caller's key, or "" where there are no keys."""
 
     def __init__(self, app: ASGIApp, settings: HttpSettings) -> None:
@@ -59,7 +59,7 @@ class Guard:
 
     def _tenant(self, headers: Headers) -> str:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        tenant = _digest(key.strip())  # comparing digests tells a stopwatch nothing about a key
+        tenant = _digest(key.strip())  # comparing digests leaks no timing of a key
         if scheme.lower() != "bearer" or tenant not in self._tenants:
             raise RequestError(
                 "Send a valid key as `Authorization: Bearer KEY`.", None, "invalid_api_key", 401

@@ -1,0 +1,1 @@
+"""The endpoints. Each has its own request body, response formatter and routes."""

@@ -1,0 +1,197 @@
+"""`/v1/chat/completions`: its request body, its response formatter and its route."""
+
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+from typing import Literal, NotRequired, cast
+
+import msgspec
+from fastapi import APIRouter, Response
+from pydantic import ConfigDict, Field
+from typing_extensions import TypedDict
+
+from latentgate.gateway.api.text import unsupported as unsupported_fields
+from latentgate.gateway.api.text.body import EXAMPLE_MODEL, Count, TextBody
+from latentgate.gateway.api.text.formatting import (
+    Envelope,
+    by_choice,
+    closing_frames,
+    envelope,
+    token_text,
+)
+from latentgate.gateway.api.text.messages import Conversation, Message, NamedTool
+from latentgate.gateway.formatter import Frame, ResponseFormatter
+from latentgate.gateway.json import Items, JsonRoute
+from latentgate.gateway.submit import OTHER_RESPONSES, TenantSubmitter
+from latentgate_models.contract import Done, Event, Job, RequestError, Started
+from latentgate_models.contract.text import (
+    Delta,
+    FinishReason,
+    Logprob,
+    TextRequest,
+    ToolChoice,
+)
+
+router = APIRouter(tags=["text"], route_class=JsonRoute)
+
+
+class ChatBody(TextBody, Conversation):
+    unsupported = unsupported_fields.CHAT
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [
+                {
+                    "model": EXAMPLE_MODEL,
+                    "messages": [{"role": "user", "content": "Why is the sky blue?"}],
+                    "max_completion_tokens": 64,
+                }
+            ]
+        }
+    )
+
+    messages: Items[Message] = Field(min_length=1)
+    max_completion_tokens: Count | None = Field(None, description="By default, all that fit.")
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    parallel_tool_calls: bool = True
+
+    def request(self) -> TextRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
+        limit = self.max_completion_tokens
+        return self._request(
+            [self.chat()],
+            self.max_tokens if limit is None else limit,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            tool_choice=self._tool_choice(),
+        )
+
+    def _tool_choice(self) -> ToolChoice:
+        choice, names = self.tool_choice, [tool.function.name for tool in self.tools]
+        if isinstance(choice, NamedTool):
+            if choice.function.name not in names:
+                raise RequestError(
+                    f"`tool_choice` must name one of `tools`: {names}.", "tool_choice"
+                )
+            return ToolChoice("required", choice.function.name, parallel=False)
+        if choice == "required" and not names:
+            raise RequestError("`tool_choice: required` needs `tools`.", "tool_choice")
+        return ToolChoice(choice, parallel=self.parallel_tool_calls)
+
+
+class TokenLogprob(TypedDict):
+    token: str
+    bytes: list[int]
+    logprob: float | None
+    top_logprobs: NotRequired[list["TokenLogprob"]]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[TokenLogprob]
+
+
+class FunctionCall(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ResponseToolCall(TypedDict, total=False):
+    index: int
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class ResponseMessage(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str
+    tool_calls: list[ResponseToolCall]
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: NotRequired[ResponseMessage]
+    delta: NotRequired[ResponseMessage]
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class ChatCompletion(Envelope):
+    choices: list[ChatChoice]
+
+
+class ChatFormatter(ResponseFormatter, tag="chat"):
+    include_usage: bool = False
+
+    def frames(self, job: Job, event: Event) -> Iterator[Frame]:
+        kind = "chat.completion.chunk"
+        if isinstance(event, Started):
+            for index in range(cast(TextRequest, job.request).n):
+                opening = _chat_choice(index, []) | {"delta": {"role": "assistant", "content": ""}}
+                yield Frame(envelope(job, kind, [opening]))
+        elif isinstance(event, Delta):
+            if (delta := _message(job, [event])) or event.logprob or event.finish:
+                choice = _chat_choice(event.choice, [event]) | {"delta": delta}
+                yield Frame(envelope(job, kind, [choice]))
+        elif isinstance(event, Done):
+            yield from closing_frames(job, kind, event, self.include_usage)
+
+    def full_body(self, job: Job, log: Sequence[Event]) -> object:
+        choices = []
+        for index, deltas in by_choice(log):
+            message = _message(job, deltas)
+            for call in message.get("tool_calls", []):
+                del call["index"]
+            blank = {"role": "assistant", "content": None if "tool_calls" in message else ""}
+            choices.append(_chat_choice(index, deltas) | {"message": blank | message})
+        return envelope(job, "chat.completion", choices, log[-1])
+
+
+@router.post("/v1/chat/completions", response_model=ChatCompletion, responses=OTHER_RESPONSES)
+async def chat(submitter: TenantSubmitter, body: ChatBody) -> Response:
+    """Continues a conversation, through the model's own chat template."""
+    formatter = ChatFormatter(body.stream_options.include_usage)
+    return await submitter.submit("chatcmpl", body, body.request(), formatter)
+
+
+def _message(job: Job, deltas: Sequence[Delta]) -> ResponseMessage:
+    text = reasoning = ""
+    calls: dict[int, ResponseToolCall] = {}
+    for delta in deltas:
+        text += delta.text
+        reasoning += delta.reasoning
+        for part in delta.calls:
+            call = calls.setdefault(
+                part.index, {"index": part.index, "function": {"arguments": ""}}
+            )
+            call["function"]["arguments"] += part.arguments
+            if part.name is not None:
+                digest = sha256(f"{job.id} {delta.choice} {part.index}".encode()).hexdigest()
+                call["id"], call["type"] = f"call_{digest[:24]}", "function"
+                call["function"]["name"] = part.name
+    message: ResponseMessage = {"content": text} if text else {}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = list(calls.values())
+    return message
+
+
+def _entry(piece: bytes, value: float | None) -> TokenLogprob:
+    return {"token": token_text(piece), "bytes": list(piece), "logprob": value}
+
+
+def _scored(logprob: Logprob) -> msgspec.Raw:
+    """Encoded at once: as objects, a long response's entries would take ten times the memory."""
+    entry = _entry(logprob.piece, logprob.value)
+    entry["top_logprobs"] = [_entry(*other) for other in logprob.top]
+    return msgspec.Raw(msgspec.json.encode(entry))
+
+
+def _chat_choice(index: int, deltas: Sequence[Delta]) -> dict[str, object]:
+    content = [_scored(delta.logprob) for delta in deltas if delta.logprob]
+    return {
+        "index": index,
+        "logprobs": {"content": content} if content else None,
+        "finish_reason": deltas[-1].finish if deltas else None,
+    }

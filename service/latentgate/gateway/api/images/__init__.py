@@ -1,0 +1,1 @@
+"""`/v1/images`: generations, edits and their files."""
