@@ -107,7 +107,7 @@ def sizes(cluster: Cluster) -> None:
     print(f"n = 16: {rate:.0f} tokens/s")
     in_use = server.metric("latentgate_worker_kv_cache_usage")
     print(
-        f"worker afterwards: {worker.memory_info().rss >> 20} MB, {in_use:.1%} of its pages in use"
+        f"worker afterwards: {worker.memory_info().rss >> 20} MB, {in_use:.1%} of its KV cache in use"
     )
 
 
@@ -166,7 +166,7 @@ def draft(cluster: Cluster) -> None:
 
 
 def unbatched(cluster: Cluster) -> None:
-    """SmolLM2 itself, sent down that route by a dynamic RoPE that these lengths never reach."""
+    """SmolLM2 itself, sent down that path by a dynamic RoPE that these lengths never reach."""
     folder = shutil.copytree(locate(SMOL), cluster.folder / "model")
     config = json.loads((folder / "config.json").read_bytes())
     config["rope_scaling"] = {"rope_type": "dynamic", "factor": 2.0}
@@ -179,10 +179,10 @@ def unbatched(cluster: Cluster) -> None:
         "190 words": Workload(1, 2, 190, 1, unit=FIRST_TOKEN),
         "1,900 words": Workload(1, 1, 1900, 1, unit=FIRST_TOKEN),
     }.items():
-        for route, server in servers.items():
+        for path, server in servers.items():
             figure = Target(server.url).measure(workload, words)
-            print(f"{name}, {route}: {figure:.2f} {workload.unit}")
-    print({route: f"peak {peak_mb(worker_of(each).pid)} MB" for route, each in servers.items()})
+            print(f"{name}, {path}: {figure:.2f} {workload.unit}")
+    print({path: f"peak {peak_mb(worker_of(each).pid)} MB" for path, each in servers.items()})
 
 
 def diffusion(cluster: Cluster) -> None:

@@ -19,7 +19,7 @@ from tests.ops import backends
 from tests.text import test_diffusion as diffusion
 from tests.text.checkpoints import LIMITS, job, random_tokens, run, save_random, tokens_of
 from tests.text.test_decoder import save_adapter
-from tests.text.test_routes import PAGED, UNBATCHED
+from tests.text.test_paths import PAGED, UNBATCHED
 
 pytestmark = backends.ON_GPU.marks
 

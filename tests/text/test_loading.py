@@ -15,7 +15,7 @@ from latentgate_models.text.load import load_text_engine
 from tests.text.checkpoints import LIMITS, PROMPTS, greedy, job, run, save_random, tokens_of
 from tests.text.test_decoder import FAMILIES, save_adapter
 from tests.text.test_diffusion import save_bert, save_gemma
-from tests.text.test_routes import PAGED, UNBATCHED
+from tests.text.test_paths import PAGED, UNBATCHED
 
 CAUSAL = FAMILIES | PAGED | UNBATCHED
 DIFFUSION = {"bert": save_bert, "diffusion_gemma": save_gemma}

@@ -14,8 +14,8 @@ from transformers import AutoConfig
 
 from latentgate_models.contract import Engine, Job, LoadError, first_line
 from latentgate_models.contract.text import Json, TextRequest
-from latentgate_models.loader.hub import weight_files
 from latentgate_models.loader.quantization import refuse_quantized
+from latentgate_models.loader.safetensors import weight_files
 from latentgate_models.ops import AsyncOps, Ops
 from latentgate_models.text.core.block_pool import BlockPool
 from latentgate_models.text.core.scheduler import Scheduler
@@ -167,7 +167,7 @@ class _Loader:
         if self.checkpoint.diffuses:
             return self._diffusion()
         causal = transformers.AutoModelForCausalLM
-        if paged.can_block(config):
+        if paged.can_page(config):
             network = load_network(causal, folder, ops, attn_implementation=paged.IMPLEMENTATION)
             blocks, context = self.limits.cache(
                 ops, self.checkpoint.trained, paged.cache_specs(config)

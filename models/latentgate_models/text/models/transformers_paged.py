@@ -18,7 +18,7 @@ FAMILIES = "gpt2 gemma2 gemma3 gemma3_text phi3 olmo2 smollm3 gpt_oss".split()
 IMPLEMENTATION = "latentgate"
 
 
-def can_block(config: PreTrainedConfig) -> bool:
+def can_page(config: PreTrainedConfig) -> bool:
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     ropes = [rope] if "rope_type" in rope else rope.values()  # or one for each kind of layer

@@ -1,6 +1,6 @@
 """Captures a model's CUDA graphs at start-up, so that no request waits for one.
 
-`ops/cuda/graphs.py` records and replays them.
+`ops/cuda/graph_capture.py` records and replays them.
 """
 
 import numpy as np

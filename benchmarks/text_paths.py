@@ -1,4 +1,4 @@
-"""Other text models, beside transformers: `python -m benchmarks.text_routes [PART]...`."""
+"""Other text models, beside transformers: `python -m benchmarks.text_paths [PART]...`."""
 
 import math
 import sys
