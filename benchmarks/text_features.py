@@ -107,7 +107,7 @@ def sizes(cluster: Cluster) -> None:
     print(f"n = 16: {rate:.0f} tokens/s")
     in_use = server.metric("latentgate_worker_kv_cache_usage")
     print(
-        f"worker afterwards: {worker.memory_info().rss >> 20} MB, {in_use:.1%} of its KV cache in use"
+        f"worker afterwards: {worker.memory_info().rss >> 20} MB, {in_use:.1%} of its cache in use"
     )
 
 
