@@ -3,16 +3,22 @@
 A slot of the pretend cache holds its whole prefix, as a key depends on all before it.
 """
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentgate_models.text.core.block_pool import BlockPool
-from latentgate_models.text.core.scheduler import Scheduler, Sequence
+from latentgate_models.text.core.scheduler import MAX_OVERTAKES, MAX_STALL, Scheduler
+from latentgate_models.text.core.sequence import Sequence
 
 SIZE = 4
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=20)
 actions = st.one_of(
-    st.tuples(st.just("add"), prompts, st.sampled_from("ab"), st.integers(1, 10), st.booleans()),
+    st.tuples(
+        st.just("add"),
+        *(prompts, st.sampled_from("ab"), st.integers(1, 10), st.booleans()),
+        *(st.sampled_from("ABC"), st.sampled_from("xyz")),
+    ),
     st.tuples(st.just("cancel"), st.integers(0, 9)),
     st.tuples(st.just("step"), st.lists(st.integers(0, 1), max_size=6)),
 )
@@ -23,8 +29,8 @@ class Simulation:
         self.scheduler = Scheduler(BlockPool(blocks, SIZE), max_sequences, budget)
         self.budget, self.slots, self.ends, self.computed = budget, {}, {}, 0
 
-    def add(self, tokens, salt="a", more=1, scoring=False):
-        sequence = Sequence(list(tokens), salt, 0 if scoring else None)
+    def add(self, tokens, salt="a", more=1, scoring=False, tenant="A", job="x"):
+        sequence = Sequence(list(tokens), salt, 0 if scoring else None, tenant, tenant + job)
         self.ends[sequence] = len(tokens) + more
         self.scheduler.add(sequence)
         return sequence
@@ -77,6 +83,14 @@ class Simulation:
                 self.remove(sequence)
             elif sequence.draft and sequence.draft.pop(0) == sequence.tokens[-1]:
                 sequence.computed += 1
+
+    def steps_until_token(self, sequence):
+        length = len(sequence.tokens)
+        for steps in range(1, 2000):
+            self.step()
+            if len(sequence.tokens) > length:
+                return steps
+        raise AssertionError("it never got a token")
 
     def finish(self):
         for _ in range(2000):
@@ -143,3 +157,66 @@ def test_a_long_prompt_stalls_no_stream():
     for count in range(2, 20):
         simulation.step()
         assert len(stream.tokens) == count
+
+
+FLOODS = {  # (blocks, slots, A's sequences as (prompt length, tokens to write, job))
+    "one wide job takes every slot": (400, 8, [(4, 90, "x")] * 32),
+    "one wide job takes every block": (48, 32, [(24, 20, "x")] * 16),
+    "one long prompt": (400, 8, [(900, 1, "x")]),
+    "several long prompts": (900, 8, [(600, 1, job) for job in "uvw"]),
+    "many jobs take every slot": (400, 8, [(4, 90, str(i)) for i in range(16)]),
+    "one prompt takes every block": (100, 8, [(396, 4, "x")]),
+}
+
+
+@pytest.mark.parametrize(
+    ("flood", "tenant"),
+    [(flood, "B") for flood in FLOODS] + [(flood, "A") for flood in list(FLOODS)[:4]],
+)
+def test_a_short_request_waits_for_no_flood(flood, tenant):
+    blocks, slots, sequences = FLOODS[flood]
+    simulation = Simulation(blocks, slots, budget=32)
+    for i, (length, more, job) in enumerate(sequences):
+        simulation.add([2 + i] * length, more=more, job=job)
+    for _ in range(8):
+        simulation.step()
+    short = simulation.add([1] * 10, more=5, tenant=tenant, job="short")
+    assert [simulation.steps_until_token(short) for _ in range(5)] == [1] * 5
+    simulation.finish()
+
+
+def test_tenants_share_the_token_budget_and_the_slots_equally():
+    simulation = Simulation(900, max_sequences=8, budget=64)
+    long = [simulation.add([2] * 600, tenant=tenant, salt=tenant) for tenant in "AB"]
+    simulation.step()
+    assert [sequence.computed for sequence in long] == [32, 32]
+    for tenant in "AB":
+        for i in range(12):
+            simulation.add([3 + i], more=200, tenant=tenant, job=str(i))
+        for _ in range(40):
+            simulation.step()
+    assert sorted(each.tenant for each in simulation.scheduler.running) == list("AAAABBBB")
+    assert simulation.scheduler.preemptions == 4
+    assert simulation.scheduler.backlogged() == {"A", "B"}
+
+
+def test_a_wide_job_leaves_its_tenant_free_to_send_another():
+    simulation = Simulation(100, max_sequences=2)
+    for _ in range(5):
+        simulation.add([1], more=20)
+    assert simulation.scheduler.backlogged() == {"A"}
+    simulation.step()
+    assert (simulation.scheduler.room(), simulation.scheduler.backlogged()) == (-3, set())
+
+
+@pytest.mark.parametrize(("tenant", "most"), [("A", 4 * MAX_OVERTAKES), ("B", MAX_STALL + 30)])
+def test_a_flow_of_small_requests_does_not_starve_one_that_needs_the_whole_cache(tenant, most):
+    simulation = Simulation(20, budget=16)
+    simulation.add([1], more=6, tenant=tenant, job="first")
+    simulation.step()
+    large = simulation.add([2] * 78, more=2)
+    for i in range(most):
+        if i % 2:
+            simulation.add([3 + i], more=6, tenant=tenant, job=str(i))
+        simulation.step()
+    assert large not in simulation.ends

@@ -105,6 +105,12 @@ class Engine(Protocol[Prepared]):
     def room(self) -> int:
         """How many more jobs it can start now."""
 
+    def backlogged(self) -> set[str]:
+        """Tenants that have a job here of which nothing runs.
+
+        Even with no room, it takes any other tenant's job and gives it a fair share.
+        """
+
 
 @runtime_checkable
 class Measured(Protocol):

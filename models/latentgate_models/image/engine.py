@@ -76,6 +76,10 @@ class ImageEngine:
             room = max(room, min(fitting, MAX_ROWS - len(self._requests)))
         return max(room, 0)
 
+    def backlogged(self) -> set[str]:
+        running = {row.prepared.job.id for row in self._rows}
+        return {each.job.tenant for each, _ in self._waiting if each.job.id not in running}
+
     @torch.inference_mode()
     def step(self) -> list[tuple[str, Event]]:
         self._admit()

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from latentgate_models.contract import Event, Job, ModelInfo, RequestError
 from latentgate_models.contract.text import TextRequest
 from latentgate_models.ops import Logprobs, SamplingRow, Span
-from latentgate_models.text.core.scheduler import Chunk, Scheduler, Sequence
+from latentgate_models.text.core.scheduler import Chunk, Scheduler
+from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.inputs.processor import InputProcessor, PreparedRequest
 from latentgate_models.text.outputs.choice import Choice
 from latentgate_models.text.outputs.processor import OutputProcessor
@@ -55,6 +56,9 @@ class TextEngine:
 
     def room(self) -> int:
         return self.scheduler.room()
+
+    def backlogged(self) -> set[str]:
+        return self.scheduler.backlogged()
 
     def gauges(self) -> dict[str, float]:
         pool = self.scheduler.pool

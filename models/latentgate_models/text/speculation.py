@@ -10,7 +10,8 @@ from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from latentgate_models.ops import Span
-from latentgate_models.text.core.scheduler import SchedulerOutput, Sequence
+from latentgate_models.text.core.scheduler import SchedulerOutput
+from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.outputs.choice import Choice
 from latentgate_models.text.runner.model_runner import ModelRunner, ModelStep
 

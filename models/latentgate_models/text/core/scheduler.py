@@ -1,36 +1,23 @@
-"""Decides what each step computes: continuous batching, chunked prefill and pre-emption.
+"""Decides what each step computes: continuous batching, chunked prefill and fair sharing.
 
 There are no prefill and decode phases. A sequence has known tokens and computed tokens, and a step
-spends one token budget on closing that gap, oldest sequence first.
+spends one token budget on closing that gap. Tenants get equal shares of the budget, the sequence
+slots and the KV cache, and what one leaves goes to the others. Within a tenant, decoding comes
+first and prompts go in order, except that a much shorter prompt goes beside a long one.
 """
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
-from hashlib import sha256
 from typing import NamedTuple
 
-from latentgate_models.text.core.block_pool import BlockPool, Tokens, hash_block
+from latentgate_models.text.core import preemption
+from latentgate_models.text.core.block_pool import BlockPool
+from latentgate_models.text.core.kv_cache_manager import CacheStep, KvCacheManager
+from latentgate_models.text.core.sequence import Sequence
 
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]
-    cache_salt: str = ""  # only sequences with the same salt share blocks
-    logprobs_from: int | None = None  # logits are wanted from this position on, not only the last
-    draft: list[int] = field(default_factory=list)  # speculative tokens; a step may cut them
-    placeholders: int = 0  # tokens after `tokens` that are still being sampled
-    computed: int = 0
-    block_table: list[int] = field(default_factory=list)
-    block_hashes: list[bytes] = field(default_factory=list)  # of what precedes each block, so far
-    cached_tokens: int | None = None  # what its first admission found in the prefix cache
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens) + self.placeholders
-
-    @property
-    def first_output(self) -> int:
-        return self.length - 1 if self.logprobs_from is None else self.logprobs_from
+# A sequence that needs much of the cache would never find it free among a flow of small ones.
+MAX_OVERTAKES = 16  # by its own tenant's; then they wait too
+MAX_STALL = 256  # steps in which its tenant runs nothing; then all other tenants' wait
 
 
 class Chunk(NamedTuple):
@@ -41,123 +28,205 @@ class Chunk(NamedTuple):
 
 
 @dataclass
-class SchedulerOutput:
-    copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) blocks, made first
+class SchedulerOutput(CacheStep):
     chunks: list[Chunk] = field(default_factory=list)
-    filling: set[int] = field(default_factory=set)  # blocks cached ahead of this step's work
+    starts: dict[Sequence, int] = field(default_factory=dict)
 
 
 class Scheduler:
     def __init__(
         self, pool: BlockPool, max_sequences: int, step_tokens: int, prefix_caching: bool = True
     ) -> None:
-        self.pool, self.max_sequences = pool, max_sequences
-        self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
+        self.pool, self.max_sequences, self._step_tokens = pool, max_sequences, step_tokens
+        self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
-        self._step_tokens, self._prefix_caching = step_tokens, prefix_caching
+        self._cache = KvCacheManager(pool, prefix_caching)
+        self._queues: dict[str, deque[Sequence]] = {}  # each tenant's waiting sequences
+        self._widths: Counter[str] = Counter()  # each job's running sequences
+        self._stalls: dict[str, int] = {}  # steps for which a tenant has waited with none running
+        self._protected: set[Sequence] = set()  # admitted after a stall, so they do not give way
         self._out_of_blocks = False
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        return [sequence for queue in self._queues.values() for sequence in queue]
 
     def room(self) -> int:
         """Sequences that could start now; none while one is waiting for blocks."""
-        if self._out_of_blocks and self.waiting:
+        if self._out_of_blocks and self._queues:
             return 0
-        return self.max_sequences - len(self.running) - len(self.waiting)
+        return self.max_sequences - len(self.running) - sum(map(len, self._queues.values()))
+
+    def backlogged(self) -> set[str]:
+        """Tenants that have a job here with nothing running."""
+        return {tenant for tenant in self._queues if not self._widths[self._next(tenant).job]}
 
     def add(self, sequence: Sequence) -> None:
         """It must fit in the cache by itself, with all that it will generate."""
-        self.waiting.append(sequence)
+        sequence.prefill = self._cache.uncached(sequence)
+        self._queues.setdefault(sequence.tenant, deque()).append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
-            self.running.remove(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
-        self._free(sequence)
+            self._stop(sequence)
+        elif sequence in self._queues.get(sequence.tenant, ()):
+            self._dequeue(sequence)
 
     def schedule(self) -> SchedulerOutput:
         """The step's known tokens count as computed from here on."""
-        step, budget = SchedulerOutput(), self._step_tokens
-        while budget:
-            if len(step.chunks) == len(self.running) and not self._admit(step):
-                break
-            sequence = self.running[len(step.chunks)]
-            if not self._allocate(sequence):
-                break
-            step.chunks.append(self._chunk(sequence, budget, step))
-            budget -= len(step.chunks[-1].tokens)
+        step, budget, self._out_of_blocks = SchedulerOutput(), self._step_tokens, False
+        # All pre-emption comes first, since blocks that this step fills are shared at once.
+        self._grow()
+        for tenant in list(self._queues):
+            self._admit_by_preemption(self._next(tenant), step)
+        groups = preemption.by_tenant(self.running)
+        tenants = sorted({*groups, *self._queues}, key=lambda tenant: (len(groups[tenant]), tenant))
+        while budget and tenants:
+            share = max(budget // len(tenants), 1)
+            for tenant in tenants[:budget]:
+                spent = self._spend(tenant, share, step)
+                budget -= spent
+                if spent < share:
+                    tenants.remove(tenant)
+        step.chunks = [_chunk(sequence, start) for sequence, start in step.starts.items()]
+        busy = {sequence.tenant for sequence in self.running} if self._queues else set()
+        self._stalls = {t: self._stalls.get(t, 0) + 1 for t in self._queues if t not in busy}
         return step
 
-    def _admit(self, step: SchedulerOutput) -> bool:
-        if not self.waiting or len(self.running) >= self.max_sequences:
+    def _grow(self) -> None:
+        """Blocks for the running sequences' new tokens."""
+        for sequence in [each for each in self.running if self._cache.lacking(each) > 0]:
+            while sequence.block_table and self._cache.lacking(sequence) > self.pool.available:
+                self._preempt(preemption.victim_for_growth(self.running))
+            if sequence.block_table:
+                self._cache.allocate(sequence)
+
+    def _admit_by_preemption(self, sequence: Sequence, step: SchedulerOutput) -> None:
+        if self._victim(sequence):
+            while not self._admit(sequence, step) and (victim := self._victim(sequence)):
+                self._preempt(victim)
+
+    def _victim(self, sequence: Sequence) -> Sequence | None:
+        """Who should give way, if a slot or blocks may be lacking for `sequence`."""
+        usage: preemption.Usage
+        if len(self.running) >= self.max_sequences:
+            usage, needed, total = len, 1, self.max_sequences
+        elif (needed := self._cache.lacking(sequence)) + len(self.running) > self.pool.available:
+            usage, total = preemption.blocks_held, self.pool.count
+        else:
+            return None
+        if self._held_back(sequence):
+            return None
+        tenants = len({*self._queues, *(each.tenant for each in self.running)})
+        candidates = [each for each in self.running if each not in self._protected]
+        share = max(total // tenants, 1)
+        return preemption.victim_for_admission(sequence, candidates, usage, needed, share)
+
+    def _spend(self, tenant: str, budget: int, step: SchedulerOutput) -> int:
+        """Returns how much of `budget` the tenant could use."""
+        left, prompts = budget, []
+        for sequence in self.running:
+            if sequence.tenant == tenant and (uncomputed := sequence.uncomputed):
+                if uncomputed == 1:
+                    left -= self._advance(sequence, left, step)
+                else:
+                    prompts.append(sequence)
+        if prompts:
+            oldest, shorter = prompts[0], sorted(prompts[1:], key=lambda each: each.uncomputed)
+            half, most = left // 2, oldest.uncomputed // 2
+            while half and (
+                short := shorter.pop(0) if shorter else self._short(tenant, most, step)
+            ):
+                spent = self._advance(short, half, step)
+                half, left = half - spent, left - spent
+            for sequence in prompts:
+                left -= self._advance(sequence, left, step)
+        while left and (admitted := self._admit_next(tenant, step)):
+            left -= self._advance(admitted, left, step)
+        return budget - left
+
+    def _advance(self, sequence: Sequence, budget: int, step: SchedulerOutput) -> int:
+        if not (tokens := min(sequence.uncomputed, budget)):
+            return 0
+        step.starts.setdefault(sequence, sequence.computed)
+        self._cache.advance(sequence, tokens, step)
+        if sequence.draft:
+            del sequence.draft[budget - tokens :]
+            self._cache.fit_draft(sequence)
+        return tokens + len(sequence.draft)
+
+    def _next(self, tenant: str) -> Sequence:
+        """Its first waiting sequence, of those whose job has the fewest running."""
+        queue = self._queues[tenant]
+        if not self._widths[queue[0].job]:
+            return queue[0]
+        return min(queue, key=lambda sequence: self._widths[sequence.job])
+
+    def _admit_next(self, tenant: str, step: SchedulerOutput) -> Sequence | None:
+        if tenant not in self._queues or len(self.running) >= self.max_sequences:
+            return None
+        if self._admit(first := self._next(tenant), step):
+            return first
+        if first.overtaken < MAX_OVERTAKES and (
+            short := self._short(tenant, first.prefill // 2, step)
+        ):
+            first.overtaken += 1
+            return short
+        return None
+
+    def _short(self, tenant: str, most: int, step: SchedulerOutput) -> Sequence | None:
+        """Admits the shortest prompt of a job that has not started, if it has at most `most`."""
+        unstarted = (each for each in self._queues.get(tenant, ()) if not self._widths[each.job])
+        shortest = min(unstarted, key=lambda sequence: sequence.prefill, default=None)
+        admitted = shortest and shortest.prefill <= most and self._admit(shortest, step)
+        return shortest if admitted else None
+
+    def _admit(self, sequence: Sequence, step: SchedulerOutput) -> bool:
+        if len(self.running) >= self.max_sequences or self._held_back(sequence):
             return False
-        sequence, pool = self.waiting[0], self.pool
-        matched, block = self._take_cached_prefix(sequence)
         # Leave each running sequence a block to grow into, or it would pre-empt this one at once.
-        self._out_of_blocks = self._lacking(sequence) + len(self.running) > pool.available
-        if self._out_of_blocks:
-            self._free(sequence)
+        if not self._cache.admit(sequence, len(self.running), step):
+            self._out_of_blocks = True
             return False
-        self.running.append(self.waiting.popleft())
-        self._allocate(sequence)
-        if matched and block not in step.filling:
-            step.copies.append((block, sequence.block_table[sequence.computed // pool.block_size]))
-            sequence.computed += matched
+        if self._stalls.pop(sequence.tenant, 0) > MAX_STALL:
+            self._protected.add(sequence)
+        self._dequeue(sequence)
+        self.running.append(sequence)
+        self._widths[sequence.job] += 1
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         return True
 
-    def _take_cached_prefix(self, sequence: Sequence) -> tuple[int, int]:
-        """Shares the blocks that match whole. Returns `longest_match` for the block after them."""
-        pool, hashes = self.pool, [sha256(sequence.cache_salt.encode()).digest()]
-        sequence.block_hashes = hashes
-        while True:
-            tokens = self._next_block(sequence)[: sequence.first_output - sequence.computed]
-            matched, block = pool.longest_match(hashes[-1], tokens)
-            if matched < pool.block_size:
-                return matched, block
-            pool.retain(block)
-            sequence.block_table.append(block)
-            hashes.append(hash_block(hashes[-1], tokens))
-            sequence.computed += pool.block_size
+    def _held_back(self, sequence: Sequence) -> bool:
+        """Whether another tenant has stalled for so long that it must be admitted first."""
+        longest = max(self._stalls, key=self._stalls.__getitem__, default=sequence.tenant)
+        return longest != sequence.tenant and self._stalls[longest] > MAX_STALL
 
-    def _allocate(self, sequence: Sequence) -> bool:
-        """Find blocks for its known tokens, pre-empting the youngest. False if that is itself."""
-        while self._lacking(sequence) > self.pool.available:
-            youngest = self.running.pop()
-            self._free(youngest)
-            self.waiting.appendleft(youngest)
-            self.preemptions += 1
-            if youngest is sequence:
-                return False
-        sequence.block_table += [self.pool.allocate() for _ in range(self._lacking(sequence))]
-        return True
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        sequence.prefill = sequence.length
+        self._queues.setdefault(sequence.tenant, deque()).appendleft(sequence)
+        self.preemptions += 1
 
-    def _chunk(self, sequence: Sequence, budget: int, step: SchedulerOutput) -> Chunk:
-        size, start, table = self.pool.block_size, sequence.computed, sequence.block_table
-        end = sequence.computed = min(start + budget, sequence.length)
-        known, hashes = sequence.tokens[start:end], sequence.block_hashes
-        # Every layer stores a step's keys before it attends, so blocks can be shared at once.
-        while self._prefix_caching and len(hashes) * size <= start + len(known):
-            block, tokens = table[len(hashes) - 1], self._next_block(sequence)
-            self.pool.cache(block, hashes[-1], tokens)
-            hashes.append(hash_block(hashes[-1], tokens))
-            step.filling.add(block)
-        known += [0] * (end - start - len(known))
-        del sequence.draft[budget - len(known) :]
-        if end + len(sequence.draft) > len(table) * size and self.pool.available:
-            table.append(self.pool.allocate())
-        del sequence.draft[len(table) * size - end :]
-        outputs = max(end - max(start, sequence.first_output), 0) + len(sequence.draft)
-        return Chunk(sequence, start, known + sequence.draft, outputs)
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._protected.discard(sequence)
+        self._cache.free(sequence)
+        self._widths[sequence.job] -= 1
+        if not self._widths[sequence.job]:
+            del self._widths[sequence.job]
 
-    def _next_block(self, sequence: Sequence) -> Tokens:
-        start = (len(sequence.block_hashes) - 1) * self.pool.block_size
-        return tuple(sequence.tokens[start : start + self.pool.block_size])
+    def _dequeue(self, sequence: Sequence) -> None:
+        queue = self._queues[sequence.tenant]
+        queue.remove(sequence)
+        if not queue:
+            del self._queues[sequence.tenant]
+            self._stalls.pop(sequence.tenant, None)
 
-    def _lacking(self, sequence: Sequence) -> int:
-        return -(-sequence.length // self.pool.block_size) - len(sequence.block_table)
 
-    def _free(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.block_table)
-        sequence.block_table, sequence.draft, sequence.computed = [], [], 0
+def _chunk(sequence: Sequence, start: int) -> Chunk:
+    end = sequence.computed
+    known = sequence.tokens[start:end]
+    known += [0] * (end - start - len(known))
+    outputs = max(end - max(start, sequence.first_output), 0) + len(sequence.draft)
+    return Chunk(sequence, start, known + sequence.draft, outputs)

@@ -1,13 +1,13 @@
 """The engine for text diffusion. Jobs share each pass of the network, and stream block by block."""
 
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any
 
 import torch
 
 from latentgate_models.contract import Event, Job, ModelInfo, RequestError
 from latentgate_models.contract.text import Chat, TextRequest
+from latentgate_models.round_robin import round_robin
 from latentgate_models.text.diffusion.canvas import Canvas, Denoiser
 from latentgate_models.text.inputs.processor import InputProcessor, PreparedRequest
 from latentgate_models.text.outputs.choice import Choice
@@ -35,8 +35,12 @@ class DiffusionEngine:
     def room(self) -> int:
         return self.info.capacity - len(self._canvases)
 
+    def backlogged(self) -> set[str]:
+        running = {canvas.choice.job_id for canvas in self._batch()}
+        return {each.sequence.tenant for each in self._canvases if each.job_id not in running}
+
     def step(self) -> list[tuple[str, Event]]:
-        if canvases := list(islice(self._canvases.values(), self.info.capacity)):
+        if canvases := self._batch():
             self._denoiser.step(canvases)
         for canvas in canvases:
             canvas.steps_taken += 1
@@ -47,6 +51,12 @@ class DiffusionEngine:
                 if all(self._outputs.accept(choice, token) for token in new):
                     self._open_block(choice, canvas.memory)
         return self._outputs.drain()
+
+    def _batch(self) -> list[Canvas]:
+        """Tenants take its places in turn, and within a tenant, jobs do."""
+        by_job = round_robin(self._canvases, lambda choice: choice.job_id)
+        choices = round_robin(by_job, lambda choice: choice.sequence.tenant)
+        return [self._canvases[choice] for choice in choices[: self.info.capacity]]
 
     def _open_block(self, choice: Choice, memory: Any = None) -> None:
         number, logged = divmod(choice.generated, self._denoiser.block)

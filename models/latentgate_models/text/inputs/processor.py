@@ -18,7 +18,7 @@ from latentgate_models.contract.text import (
     Tokenized,
     TokenizeRequest,
 )
-from latentgate_models.text.core.scheduler import Sequence
+from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.inputs.chat_template import ChatTemplate
 from latentgate_models.text.inputs.tokenizer import Vocabulary
 from latentgate_models.text.outputs.choice import Choice
@@ -200,7 +200,11 @@ class InputProcessor:
                 adapter,
                 vocabulary,
                 Sequence(
-                    tokens.copy(), repr((job.tenant, adapter, request.cache_salt)), logprobs_from
+                    tokens.copy(),
+                    repr((job.tenant, adapter, request.cache_salt)),
+                    logprobs_from,
+                    job.tenant,
+                    job.id,
                 ),
                 Sampler(
                     request.sampling,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import Delta, Echo, FinishReason, Logprob, TextRequest
 from latentgate_models.ops import Logprobs, SamplingRow
-from latentgate_models.text.core.scheduler import Sequence
+from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.inputs.tokenizer import Vocabulary
 from latentgate_models.text.outputs.grammar.constraint import Constraint
 from latentgate_models.text.outputs.parser import OutputParser
