@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latentgate_models.ops.formats import Matrix
+
 # In the back end's own layout.
 Weight = Any
 Plan = Any
@@ -93,10 +95,10 @@ class Ops(Protocol):
     dtype: torch.dtype  # of activations and the KV cache
     device: torch.device
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, exact: bool = False) -> Weight:
+    def pack(self, weight: Matrix, bias: Tensor | None = None, exact: bool = False) -> Weight:
         """Take over [columns, depth], or [experts, columns, depth], for `linear` and `embed`.
 
-        An `exact` weight is never quantized.
+        An `exact` weight is not rounded, and neither are the rows that it multiplies.
         """
 
     def cache_bytes(self) -> int:

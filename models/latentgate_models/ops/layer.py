@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from latentgate_models.ops import Ops
+from latentgate_models.ops.formats import Matrix
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, ops: Ops, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, ops: Ops, weight: Matrix, bias: Tensor | None) -> None:
         super().__init__()
-        self._ops, self._packed, self.out_features = ops, ops.pack(weight, bias), len(weight)
+        self._ops, self._packed, self.out_features = ops, ops.pack(weight, bias), weight.shape[0]
         self.bias = None if bias is None else bias.to(ops.device, ops.dtype)
 
     @cached_property

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from latentgate_models.ops import Attention, Batch, Experts, Logprobs, SamplingRow, Span
+from latentgate_models.ops.formats import Matrix, dequantize
 
 Weight = tuple[Tensor, Tensor | None]
 
@@ -19,8 +20,8 @@ class ReferenceOps:
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = torch.device(device), dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, exact: bool = False) -> Weight:
-        weight = weight.to(self.device, self.dtype)
+    def pack(self, weight: Matrix, bias: Tensor | None = None, exact: bool = False) -> Weight:
+        weight = dequantize(weight).to(self.device, self.dtype)
         return weight, None if bias is None else bias.to(weight)
 
     def cache_bytes(self) -> int:

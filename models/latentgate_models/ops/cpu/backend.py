@@ -26,6 +26,7 @@ from latentgate_models.ops.cpu.runtime.program import Program
 from latentgate_models.ops.cpu.runtime.thread_pool import ThreadPool
 from latentgate_models.ops.cpu.tile import PANEL, TILE_ROWS
 from latentgate_models.ops.cpu.vector import HAS_BF16, LANES
+from latentgate_models.ops.formats import Matrix, dequantize
 
 TASK_ROWS = 128  # of one task: they stay in the L2 cache while panels stream past
 PROGRAMS = 128  # recordings that are kept
@@ -59,8 +60,8 @@ class CpuOps:
         self._workspace = Workspace(moved=self._programs.clear)
         self._recording: Program | None = None
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, exact: bool = False) -> Packed:
-        return pack(weight, bias, None if exact else self._quantized, self._weights)
+    def pack(self, weight: Matrix, bias: Tensor | None = None, exact: bool = False) -> Packed:
+        return pack(dequantize(weight), bias, None if exact else self._quantized, self._weights)
 
     def cache_bytes(self) -> int:
         return 1 << 30

@@ -12,6 +12,7 @@ from latentgate_models.ops.cuda.graph_capture import WARMUP_RUNS, CudaGraphs
 from latentgate_models.ops.cuda.memory import spare_bytes
 from latentgate_models.ops.cuda.moe import fused_moe
 from latentgate_models.ops.cuda.transfer import download, upload
+from latentgate_models.ops.formats import Matrix
 from latentgate_models.ops.reference import ReferenceOps, Weight
 
 WORKING_BYTES = 4 << 30  # left beside the KV cache, for activations, sampling and graphs
@@ -34,7 +35,7 @@ class CudaOps(ReferenceOps):
         self._padded = False  # the latest batch
         self._sampled = torch.zeros(1, dtype=torch.int32, device=self.device)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, exact: bool = False) -> Weight:
+    def pack(self, weight: Matrix, bias: Tensor | None = None, exact: bool = False) -> Weight:
         weight, bias = super().pack(weight, bias)
         return weight.detach().contiguous(), None if bias is None else bias.detach()
 
