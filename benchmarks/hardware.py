@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-from latentgate_models.ops.cpu.backend import usable_cores
+from latentgate_models.cgroup import usable_cores
 from latentgate_models.ops.cpu.vector import HAS_BF16, LANES, VECTOR, emit_dot, fma, splat, total
 
 CORES, ITERATIONS = usable_cores(), 10_000_000

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from latentgate.settings import EngineSettings
+from latentgate_models.cgroup import usable_cores
 from latentgate_models.contract import Engine, LoadError
 from latentgate_models.contract.image import ImageRequest
 from latentgate_models.loader.hub import commit_of, locate
@@ -109,8 +110,7 @@ def _load_image(
 
     from latentgate_models.image.load import load_image_engine
 
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
+    torch.set_num_threads(settings.threads or min(torch.get_num_threads(), usable_cores()))
     device = _take_device(settings.device)
     return load_image_engine(
         folder,

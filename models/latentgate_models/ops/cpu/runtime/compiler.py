@@ -6,11 +6,9 @@ reach it as an array of 64-bit words, so that a whole forward pass can be a tabl
 
 import ast
 import inspect
-import os
 import struct
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -25,6 +23,7 @@ from numba.core import types
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
+from latentgate_models.ops.cpu.runtime.disk_cache import cached_on_disk
 from latentgate_models.ops.cpu.tile import ELEMENTS
 from latentgate_models.ops.cpu.vector import I64, helper
 
@@ -32,19 +31,6 @@ Argument = torch.Tensor | np.ndarray | int | float | None
 Kind = tuple[Any, int]  # element type and number of axes; (int, 0) and (float, 0) are scalars
 
 _NUMPY = {np.dtype(np.float32): torch.float32, np.dtype(np.int32): torch.int32}
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-
-
-@contextmanager
-def cached_on_disk() -> Iterator[None]:
-    """Numba checks only a function's own file, so all of `ops.cpu` names the folder."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "latentgate"
-    before = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(Path(before or home) / sha256(_SOURCES).hexdigest()[:16])
-    try:
-        yield
-    finally:
-        numba.config.CACHE_DIR = before
 
 
 def encode(argument: Argument) -> tuple[Kind, tuple[int, ...]]:
@@ -128,5 +114,5 @@ def compiled(kernel: Callable[..., None], kinds: tuple[Kind, ...]) -> Any:
     entry = FunctionType(_entry.__code__, scope)
     identity = repr((kernel.__module__, _digest(kernel.__module__), kinds))
     entry.__qualname__ = f"{kernel.__name__}_{sha256(identity.encode()).hexdigest()[:16]}"
-    with cached_on_disk():
-        return numba.cfunc("void(int64, int64, int64)", cache=True, _nrt=False)(entry)
+    with cached_on_disk() as on_disk:
+        return numba.cfunc("void(int64, int64, int64)", cache=on_disk, _nrt=False)(entry)

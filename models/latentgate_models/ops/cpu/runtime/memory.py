@@ -6,9 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
+
+from latentgate_models.cgroup import available_memory
 
 CHUNK = 64 << 20
 
@@ -26,7 +27,7 @@ class Arena:
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
-            if size > psutil.virtual_memory().available:  # the system would promise it, then kill
+            if size > available_memory():  # the system would promise it, then kill
                 raise MemoryError
             chunk = mmap.mmap(-1, max(size, CHUNK), mmap.MAP_PRIVATE)
             if hasattr(mmap, "MADV_HUGEPAGE"):

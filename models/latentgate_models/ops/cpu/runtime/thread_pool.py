@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
-from latentgate_models.ops.cpu.runtime.compiler import cached_on_disk
+from latentgate_models.ops.cpu.runtime.disk_cache import cached_on_disk
 from latentgate_models.ops.cpu.runtime.program import Program
 from latentgate_models.ops.cpu.vector import I64, helper
 
@@ -121,9 +121,9 @@ def _run_worker(control: np.ndarray, thread: int, threads: int) -> None:
     _add(address, AWAKE, -1)
 
 
-with cached_on_disk():
+with cached_on_disk() as on_disk:
     _run_caller, _run_worker = (
-        numba.njit(cache=True, nogil=True)(function) for function in (_run_caller, _run_worker)
+        numba.njit(cache=on_disk, nogil=True)(function) for function in (_run_caller, _run_worker)
     )
 
 
