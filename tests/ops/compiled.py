@@ -13,7 +13,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from latentgate_models.ops import Attention, Experts, SamplingRow, Span
+from latentgate_models.ops import Attention, Experts, SamplingRow, Span, StateSlots
+from latentgate_models.ops.recurrent import TimeSteps, scan_state_shape
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -31,6 +32,21 @@ def attention(ops, heads, kv_heads, head_dim, config, *batches):
         ops.attention(q, k, v, kv_cache, batch, config, empty(*q.shape))
 
 
+def recurrent(ops, groups, heads, key_dim, value_dim, delta):
+    def floats(*shape):
+        return empty(*shape, dtype=torch.float32)
+
+    plan = ops.batch([Span([0] * 40, 0, [0], 1, state=StateSlots(-1, ((40, 0),)))]).states
+    width = 2 * groups * key_dim + heads * value_dim
+    x, k, v = empty(40, width), empty(40, groups, key_dim), empty(40, heads, value_dim)
+    ops.causal_conv(x, floats(4, width), floats(width), True, floats(1, 3, width), plan, x)
+    dt, decay, steps = empty(40, heads), floats(40, heads), TimeSteps(floats(heads), floats(heads))
+    ops.scan_gates(dt, steps, dt if delta else None, decay, decay)
+    states = floats(1, *scan_state_shape(heads, key_dim, value_dim))
+    ops.scan(k, k, v, decay[..., None], decay, delta, states, plan, v)
+    ops.gated_norm(v, v, empty(value_dim), 1e-6, True, v)
+
+
 def launch_all():
     # Importing them asks the driver for the card.
     from latentgate_models.ops.cuda.backend import CudaOps
@@ -42,6 +58,8 @@ def launch_all():
     attention(ops, 32, 8, 64, Attention(0.125), alone, mixed)  # Llama 3.2 1B
     attention(ops, 64, 8, 64, Attention(0.125, 128, sinks=empty(64)), alone)  # gpt-oss
     attention(ops, 8, 4, 256, Attention(0.0625, 4096, 50.0), [40])  # Gemma 2
+    recurrent(ops, 16, 32, 128, 128, delta=True)  # Qwen3.5 9B
+    recurrent(ops, 1, 48, 128, 64, delta=False)  # Granite 4.0 H Tiny
     ops.embed([0], (empty(8, 4096), None))
     ops.norm(empty(1, 4096), empty(4096, dtype=torch.float32), 1e-5, empty(1, 4096))
     for width, depth, add in (6144, 4096, False), (4096, 14336, True):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from latentgate_models.ops.formats import Matrix
+from latentgate_models.ops.recurrent import RecurrentOps, StatePlan, StateSlots
 
 # In the back end's own layout.
 Weight = Any
@@ -27,6 +28,12 @@ class Span(NamedTuple):
     block_table: list[int]  # the sequence's blocks of the KV cache
     outputs: int  # how many of the last tokens need logits
     adapter: str | None = None
+    # These two are given for all spans of a batch, or for none.
+    window_table: Sequence[int] = ()  # takes `block_table`'s place in layers with a window
+    state: StateSlots | None = None
+
+    def windowed(self) -> "Span":
+        return self._replace(block_table=list(self.window_table), window_table=(), state=None)
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,11 @@ class Batch:
     # What to replay instead: the same with idle rows and outputs after the real ones, so that
     # shapes are few. It never has more than the next power of two.
     padded: "Batch | None" = None
+    window_plan: Plan = None  # from the spans' window tables
+    states: StatePlan | None = None
+
+    def plan_for(self, window: int | None) -> Plan:
+        return self.window_plan if window and self.window_plan else self.plan
 
 
 @dataclass(frozen=True)
@@ -90,7 +102,7 @@ class Logprobs(NamedTuple):
     top: list[tuple[int, float]]  # the likeliest tokens, best first
 
 
-class Ops(Protocol):
+class Ops(RecurrentOps, Protocol):
     block_size: int
     dtype: torch.dtype  # of activations and the KV cache
     device: torch.device
@@ -111,7 +123,7 @@ class Ops(Protocol):
         """Valid until the next call."""
 
     def replay(self, key: Hashable, forward: Callable[[], None]) -> None:
-        """Run `forward`, which calls only the operations from `norm` to `experts`.
+        """Run `forward`, which calls only the recurrent operations and `norm` to `experts`.
 
         A back end may instead repeat what it did for the same `key` before.
         """

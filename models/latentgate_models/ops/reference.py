@@ -10,11 +10,13 @@ from torch.nn import functional
 
 from latentgate_models.ops import Attention, Batch, Experts, Logprobs, SamplingRow, Span
 from latentgate_models.ops.formats import Matrix, dequantize
+from latentgate_models.ops.recurrent import StatePlan, plan_states
+from latentgate_models.ops.reference_recurrent import ReferenceRecurrentOps
 
 Weight = tuple[Tensor, Tensor | None]
 
 
-class ReferenceOps:
+class ReferenceOps(ReferenceRecurrentOps):
     block_size = 16
 
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
@@ -44,7 +46,17 @@ class ReferenceOps:
                 self.block_size
             )
             plan.append((slice(first, len(positions)), slots.flatten()[:end].to(self.device)))
-        return Batch(len(positions), self._indices(positions), self._indices(outputs), plan, None)
+        windowed = [span.windowed() for span in spans if span.window_table]
+        numbers, saves = map(torch.tensor, plan_states(span.state for span in spans))
+        return Batch(
+            len(positions),
+            self._indices(positions),
+            self._indices(outputs),
+            plan,
+            shape=None,
+            window_plan=self.batch(windowed).plan if windowed else None,
+            states=StatePlan(numbers.view(-1, 4), saves.view(-1, 2)) if len(saves) else None,
+        )
 
     def replay(self, key: Hashable, forward: Callable[[], None]) -> None:
         forward()
@@ -80,9 +92,9 @@ class ReferenceOps:
         out: Tensor,
     ) -> None:
         cache = kv_cache.flatten(0, 1)  # [slots, (k, v), kv_heads, head_dim]
-        for rows, slots in batch.plan:
+        for rows, slots in batch.plan_for(config.window):
             cache[slots[batch.positions[rows]]] = torch.stack([k[rows], v[rows]], 1)
-        for rows, slots in batch.plan:
+        for rows, slots in batch.plan_for(config.window):
             keys, values = cache[slots].repeat_interleave(q.shape[1] // k.shape[1], 2).unbind(1)
             scores = torch.einsum("qhd,khd->hqk", q[rows], keys).float() * config.scale
             if config.soft_cap:

@@ -20,6 +20,7 @@ from latentgate_models.ops.cpu.kernels.attention import (
     SHARED_PREFIX_ROWS,
 )
 from latentgate_models.ops.cpu.packing import PAIRS, Packed, pack
+from latentgate_models.ops.cpu.recurrent import CpuRecurrentOps
 from latentgate_models.ops.cpu.runtime.compiler import Argument
 from latentgate_models.ops.cpu.runtime.memory import Arena, Workspace
 from latentgate_models.ops.cpu.runtime.program import Program
@@ -45,7 +46,7 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class CpuOps:
+class CpuOps(CpuRecurrentOps):
     block_size = PANEL
     dtype, device = torch.float32, torch.device("cpu")
 
@@ -79,7 +80,7 @@ class CpuOps:
         offsets: list[int] = []
         block_tables: list[int] = []
         prefix: list[int] = []  # the blocks that the last span starts with
-        for tokens, start, block_table, wanted, _ in spans:
+        for tokens, start, block_table, wanted, *_ in spans:
             first, count = len(positions), len(tokens)
             cuts = range(first + Q_TILE - start % Q_TILE, first + count, Q_TILE)
             same_prefix = start >= KV_TILE and block_table[:KV_TILE_BLOCKS] == prefix
@@ -98,12 +99,24 @@ class CpuOps:
             hold("offsets", [*offsets, 0]),
             self._workspace.whole("block_tables", 0),
         )
+        window_plan, states = None, self._state_plan(spans)
+        if window_tables := [block for span in spans for block in span.window_table]:
+            hold("window_tables", window_tables)
+            window_plan = plan._replace(block_tables=self._workspace.whole("window_tables", 0))
         return Batch(
             len(positions),
             torch.from_numpy(hold("positions", positions)),
             torch.from_numpy(hold("outputs", outputs)),
             plan,
-            shape=(len(positions), len(outputs), len(q_tiles)),
+            shape=(
+                len(positions),
+                len(outputs),
+                len(q_tiles),
+                bool(window_plan),
+                states and len(spans),
+            ),
+            window_plan=window_plan,
+            states=states,
         )
 
     def replay(self, key: Hashable, forward: Callable[[], None]) -> None:
@@ -165,7 +178,7 @@ class CpuOps:
         shape = self._pool.threads, rows + GAP, KV_TILE + PANEL + 2 * width + LANES
         scratch = self._workspace.array("attention", *shape)
         operands = scratch.view(cache.dtype)
-        paged: tuple[Argument, ...] = keys, values, batch.positions, *batch.plan
+        paged: tuple[Argument, ...] = keys, values, batch.positions, *batch.plan_for(config.window)
         self._launch(attention.store_kv, tasks, k, v, *paged, operands)
         sinks = NO_FLOATS if config.sinks is None else config.sinks
         settings = float(config.scale), config.window or 2**40, float(config.soft_cap or 0), sinks

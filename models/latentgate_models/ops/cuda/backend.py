@@ -11,15 +11,16 @@ from latentgate_models.ops.cuda import attention, matmul, planning, rowwise, sam
 from latentgate_models.ops.cuda.graph_capture import WARMUP_RUNS, CudaGraphs
 from latentgate_models.ops.cuda.memory import spare_bytes
 from latentgate_models.ops.cuda.moe import fused_moe
+from latentgate_models.ops.cuda.recurrent import CudaRecurrentOps
 from latentgate_models.ops.cuda.transfer import download, upload
 from latentgate_models.ops.formats import Matrix
-from latentgate_models.ops.reference import ReferenceOps, Weight
+from latentgate_models.ops.reference import Weight
 
 WORKING_BYTES = 4 << 30  # left beside the KV cache, for activations, sampling and graphs
 LOGPROB_ROWS = 256  # at once, since each becomes two rows of float32
 
 
-class CudaOps(ReferenceOps):
+class CudaOps(CudaRecurrentOps):
     block_size = planning.BLOCK_SIZE
 
     def __init__(
@@ -98,7 +99,7 @@ class CudaOps(ReferenceOps):
         config: Attention,
         out: Tensor,
     ) -> None:
-        attention.attention(q, k, v, kv_cache, batch.plan, config, out)
+        attention.attention(q, k, v, kv_cache, batch.plan_for(config.window), config, out)
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
         fused_moe(x, experts, out)

@@ -1,6 +1,8 @@
 """Turns spans into the integers that kernels read: one array, and so one copy a step."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
@@ -11,13 +13,14 @@ from torch import Tensor
 from latentgate_models.ops import Batch, Span
 from latentgate_models.ops.cuda.graph_capture import bucket
 from latentgate_models.ops.cuda.transfer import staged, upload
+from latentgate_models.ops.recurrent import StatePlan, plan_states
 
 BLOCK_SIZE = 64  # tokens in a KV cache block; also the keys in one tile of attention
 SHORT = 16  # a span up to this long attends token by token, a longer one in query tiles
 Q_TILE = 64  # tokens
 GRAPH_ROWS = 512  # past this, launches hide behind the arithmetic, and padding would only cost
 CAPACITY = 1 << 22  # integers at the address that graphs read
-IDLE = 0, 0, 0, 0  # a tile with no tokens
+IDLE = 0, 0, 0, 0  # a tile with no tokens, or a span with no saves
 
 
 class Plan(NamedTuple):
@@ -53,7 +56,7 @@ class Planner:
         decode_tiles: list[int] = []
         prefill_tiles: list[int] = []
         block_tables: list[int] = []
-        for tokens, start, block_table, wanted, _ in spans:
+        for tokens, start, block_table, wanted, *_ in spans:
             first, count = len(positions), len(tokens)
             tiles, size = (decode_tiles, 1) if count <= SHORT else (prefill_tiles, Q_TILE)
             for i in range(0, count, size):
@@ -66,10 +69,15 @@ class Planner:
             outputs += range(first + count - wanted, first + count)
             block_tables += block_table
         real_rows, real_outputs = len(positions), len(outputs)
+        state_spans, saves = plan_states(span.state for span in spans)
         shape = None
         if real_rows <= GRAPH_ROWS and len(block_tables) <= CAPACITY // 2:
             # Every length below follows from the shape, and so does every address.
-            shape = rows, _ = padded_rows(real_rows), bool(prefill_tiles)
+            rows, windowed = padded_rows(real_rows), any(span.window_table for span in spans)
+            shape = rows, bool(prefill_tiles), windowed, bool(saves)
+            if saves:
+                state_spans += IDLE * (rows - len(spans))
+                saves += [0] * (2 * rows - len(saves))
             positions += [0] * (rows - real_rows)
             slots += [-1] * (rows - real_rows)
             outputs += [0] * (rows - real_outputs)
@@ -77,12 +85,41 @@ class Planner:
             prefill_tiles += IDLE * (
                 rows // SHORT - len(prefill_tiles) // 4 if prefill_tiles else 0
             )
-        at, taken, *plan = self._send(
-            [positions, outputs, slots, decode_tiles, prefill_tiles, block_tables],
+        at, taken, spans_sent, saves_sent, *plan = self._send(
+            [
+                positions,
+                outputs,
+                state_spans,
+                saves,
+                slots,
+                decode_tiles,
+                prefill_tiles,
+                block_tables,
+            ],
             in_place=shape is not None,
         )
-        whole = Batch(len(at), at, taken, Plan(*plan), shape)
-        return Batch(real_rows, at[:real_rows], taken[:real_outputs], whole.plan, None, whole)
+        windowed_spans = [span.windowed() for span in spans if span.window_table]
+        whole = Batch(
+            len(at),
+            at,
+            taken,
+            Plan(*plan),
+            shape,
+            window_plan=self._window_planner.batch(windowed_spans).plan if windowed_spans else None,
+            states=StatePlan(spans_sent.view(-1, 4), saves_sent.view(-1, 2)) if saves else None,
+        )
+        return replace(
+            whole,
+            rows=real_rows,
+            positions=at[:real_rows],
+            outputs=taken[:real_outputs],
+            shape=None,
+            padded=whole,
+        )
+
+    @cached_property
+    def _window_planner(self) -> "Planner":
+        return Planner(self._memory.device)
 
     def _send(self, parts: list[list[int]], in_place: bool) -> list[Tensor]:
         # Each part starts on 16 bytes, since Triton compiles anew for another alignment.
