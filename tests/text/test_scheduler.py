@@ -1,15 +1,17 @@
 """Properties of the scheduler and its blocks, with no model.
 
-A slot of the pretend cache holds its whole prefix, as a key depends on all before it.
+A slot of the pretend cache holds its whole prefix, as a key depends on all before it. So does a
+pretend recurrent state.
 """
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from latentgate_models.text.core.block_pool import BlockPool
+from latentgate_models.text.core.cache_spec import CacheSize
 from latentgate_models.text.core.scheduler import MAX_OVERTAKES, MAX_STALL, Scheduler
 from latentgate_models.text.core.sequence import Sequence
+from latentgate_models.text.core.sliding_window import most_window_blocks
 
 SIZE = 4
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=20)
@@ -25,8 +27,9 @@ actions = st.one_of(
 
 
 class Simulation:
-    def __init__(self, blocks, max_sequences=8, budget=64):
-        self.scheduler = Scheduler(BlockPool(blocks, SIZE), max_sequences, budget)
+    def __init__(self, blocks, max_sequences=8, budget=64, **more):
+        self.size, self.window_slots, self.states = CacheSize(blocks, **more), {}, {}
+        self.scheduler = Scheduler.for_cache(self.size, SIZE, max_sequences, budget)
         self.budget, self.slots, self.ends, self.computed = budget, {}, {}, 0
 
     def add(self, tokens, salt="a", more=1, scoring=False, tenant="A", job="x"):
@@ -60,14 +63,42 @@ class Simulation:
             self.computed += len(chunk.tokens)
         for chunk in step.chunks:
             assert self.prefixes(chunk, 0).items() <= self.slots.items()
+        if self.size.window_blocks:
+            self.check_windows(step)
+        if self.size.states:
+            self.check_states(step)
         for chunk in step.chunks:
             self.advance(chunk)
 
-    def prefixes(self, chunk, start):
-        sequence = chunk.sequence
+    def check_windows(self, step):
+        for chunk in step.chunks:
+            self.window_slots |= self.prefixes(chunk, chunk.start, chunk.sequence.window_table)
+        for chunk in step.chunks:
+            sequence, first = chunk.sequence, max(chunk.start - self.size.window, 0)
+            seen = self.prefixes(chunk, first, sequence.window_table)
+            assert seen.items() <= self.window_slots.items()
+            assert len(sequence.window_table) == len(sequence.block_table)
+            assert first < SIZE * (sequence.window_start + 2), "it keeps a block that it has passed"
+
+    def check_states(self, step):
+        saved = {}
+        for sequence, start, tokens, _ in step.chunks:
+            (source, saves), salt = step.states[sequence], sequence.cache_salt
+            before = sequence.tokens[:start]
+            assert self.states[source] == (salt, before) if start else source == -1
+            assert saves[-1][0] == len(tokens) and source not in dict(saves[:-1]).values()
+            assert not (self.size.opaque and (len(saves) > 1 or source not in (-1, saves[0][1])))
+            others = {other for each, (other, _) in step.states.items() if each is not sequence}
+            for count, slot in saves:
+                assert slot not in saved and slot not in others
+                saved[slot] = salt, before + tokens[:count]
+        self.states |= saved
+
+    def prefixes(self, chunk, start, table=None):
+        sequence, table = chunk.sequence, table or chunk.sequence.block_table
         tokens = sequence.tokens[: chunk.start] + chunk.tokens
         return {
-            (sequence.block_table[i // SIZE], i % SIZE): (sequence.cache_salt, tokens[: i + 1])
+            (table[i // SIZE], i % SIZE): (sequence.cache_salt, tokens[: i + 1])
             for i in range(start, len(tokens))
         }
 
@@ -114,6 +145,83 @@ def test_every_token_reads_its_own_prefix_and_no_block_leaks(blocks, max_sequenc
     simulation.finish()
     assert simulation.scheduler.pool.available == blocks
     assert simulation.scheduler.room() == max_sequences
+
+
+@settings(max_examples=400)
+@given(
+    st.integers(12, 30),
+    st.integers(1, 30),
+    st.sampled_from([0, 0, 1, 3, 4, 9]),
+    st.integers(0, 8),
+    st.sampled_from([0, 1, 2, 3, 6, 20]),
+    st.sampled_from([False, False, False, True]),
+    st.lists(actions, min_size=8, max_size=50),
+)
+def test_windows_and_states_hold_each_token_s_own_prefix_and_none_leaks(
+    blocks, budget, window, spare, states, opaque, script
+):
+    window_blocks = window and most_window_blocks(window, budget, SIZE) + spare
+    more = {"window": window, "window_blocks": window_blocks, "states": states}
+    simulation = Simulation(blocks, 5, budget, **more, opaque=opaque and states > 0)
+    for name, *arguments in script:
+        if name == "add":  # long enough for snapshots, and often with a prefix in common
+            arguments[0] = [1] * 12 + arguments[0]
+        getattr(simulation, name)(*arguments)
+    simulation.finish()
+    assert all(pool.available == pool.count for pool in simulation.scheduler.cache.pools)
+
+
+def test_a_long_sequence_runs_in_a_window_s_few_blocks_and_its_prefix_is_reused():
+    simulation = Simulation(100, budget=8, window=8, window_blocks=5)
+    first = simulation.add(range(300), more=42)
+    simulation.finish()
+    second = simulation.add(first.tokens)
+    simulation.finish()
+    assert (second.cached_tokens, simulation.scheduler.preemptions) == (340, 0)
+
+
+@given(st.integers(1, 200))
+def test_recurrent_sequences_that_arrive_together_compute_their_shared_blocks_once(budget):
+    simulation = Simulation(100, budget=budget, states=20)
+    for own in range(100, 105):
+        simulation.add([*range(40), *[own] * 10])
+    simulation.finish()
+    assert simulation.computed == 40 + 5 * 10
+
+
+def test_snapshots_serve_a_retry_the_next_turn_another_question_and_a_known_branch():
+    simulation = Simulation(900, states=20)
+
+    def cached(tokens, more=1):
+        sequence = simulation.add(tokens, more=more)
+        simulation.finish()
+        return sequence
+
+    first = cached(range(600), more=42)
+    assert cached(range(600)).cached_tokens == 592
+    assert cached([*first.tokens, 7, 7]).cached_tokens == 640
+    assert cached([*range(500), *[7] * 30]).cached_tokens == 344
+    assert [cached([*range(100), *[own] * 30]).cached_tokens for own in (7, 8)] == [0, 100]
+
+
+def test_a_preempted_recurrent_sequence_resumes_from_its_last_block():
+    simulation = Simulation(100, max_sequences=2, states=8)
+    sequences = [simulation.add([i] * 4, more=40, job=str(i)) for i in range(2)]
+    for _ in range(30):
+        simulation.step()
+    sequences.append(simulation.add([2], tenant="B"))
+    simulation.finish()
+    assert simulation.scheduler.preemptions == 1
+    assert simulation.computed < sum(len(each.tokens) for each in sequences) + SIZE
+
+
+def test_a_draft_on_recurrent_state_saves_steps():
+    simulation = Simulation(20, states=20)
+    sequence = simulation.add([0] * 4, more=20)
+    simulation.step()
+    simulation.step(draft=[0, 0, 1])
+    simulation.step(draft=[0, 0, 0])
+    assert len(sequence.tokens) == 4 + 1 + 3 + 4
 
 
 @given(st.integers(1, 64))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from latentgate_models.contract import Event, Job, ModelInfo, RequestError
 from latentgate_models.contract.text import TextRequest
-from latentgate_models.ops import Logprobs, SamplingRow, Span
+from latentgate_models.ops import Logprobs, SamplingRow, Span, StateSlots
 from latentgate_models.text.core.scheduler import Chunk, Scheduler
 from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.inputs.processor import InputProcessor, PreparedRequest
@@ -61,9 +61,9 @@ class TextEngine:
         return self.scheduler.backlogged()
 
     def gauges(self) -> dict[str, float]:
-        pool = self.scheduler.pool
+        pools = self.scheduler.cache.pools
         return {
-            "kv_cache_usage": 1 - pool.available / pool.count,
+            "kv_cache_usage": max(1 - pool.available / pool.count for pool in pools),
             "preemptions_total": self.scheduler.preemptions,
             "sequences": len(self.scheduler.running),
         }
@@ -73,7 +73,7 @@ class TextEngine:
             try:
                 self._advance()
             except BaseException:
-                self.scheduler.pool.reset_prefix_cache()  # some blocks were cached and never filled
+                self.scheduler.cache.reset_prefix_cache()  # some were cached and never filled
                 raise
         return self._outputs.drain()
 
@@ -119,7 +119,13 @@ class TextEngine:
             self._proposer.revise(step, choices)
         spans, placeholders = [], {}
         for i, (sequence, start, tokens, outputs) in enumerate(step.chunks):
-            spans.append(Span(tokens, start, sequence.block_table, outputs, choices[i].adapter))
+            state = StateSlots(*step.states[sequence]) if step.states else None
+            table, windows, adapter = (
+                sequence.block_table,
+                sequence.window_table,
+                choices[i].adapter,
+            )
+            spans.append(Span(tokens, start, table, outputs, adapter, windows, state))
             if sequence.computed > len(sequence.tokens):
                 placeholders[i] = pending[sequence]
         self.runner.forward(ModelStep(spans, step.copies, placeholders))

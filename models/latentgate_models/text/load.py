@@ -18,6 +18,7 @@ from latentgate_models.loader.quantization import refuse_quantized
 from latentgate_models.loader.safetensors import weight_files
 from latentgate_models.ops import AsyncOps, Ops
 from latentgate_models.text.core.block_pool import BlockPool
+from latentgate_models.text.core.cache_spec import CacheSize
 from latentgate_models.text.core.scheduler import Scheduler
 from latentgate_models.text.engine import TextEngine
 from latentgate_models.text.inputs.generation_config import (
@@ -135,12 +136,12 @@ class _Loader:
         # Logits take gigabytes on a GPU, so their room is held while its free memory is measured.
         columns = sum(config.vocabulary for config in configs)
         logits = torch.empty(rows, columns, dtype=self.ops.dtype, device=self.ops.device)
-        blocks, context = self.limits.cache(
+        cache_size, context = self.limits.cache(
             self.ops, self.checkpoint.trained, [spec for c in configs for spec in c.cache_specs]
         )
         del logits
         model, *small = (
-            Decoder(self.ops, config, own, blocks, context, rows)
+            Decoder(self.ops, config, own, cache_size, context, rows)
             for config, own in zip(configs, weights, strict=True)
         )
         size = min(each.vocabulary.size for each in checkpoints)
@@ -152,10 +153,10 @@ class _Loader:
         runner = ModelRunner(model, self.ops)
         if isinstance(self.ops, AsyncOps):
             for decoder in model, *small:
-                capture_graphs(decoder, self.ops, self.limits.step_tokens, context)
+                capture_graphs(decoder, self.ops, self.limits.step_tokens, context, cache_size)
             if not (small and self.speculate):
                 runner = OverlapRunner(model, self.ops)
-        return self._engine(runner, blocks, context, proposer, loras)
+        return self._engine(runner, cache_size, context, proposer, loras)
 
     def from_transformers(self, reason: str) -> Engine[Any]:
         # Importing transformers' networks takes seconds, which the native decoder is spared.
@@ -169,12 +170,12 @@ class _Loader:
         causal = transformers.AutoModelForCausalLM
         if paged.can_page(config):
             network = load_network(causal, folder, ops, attn_implementation=paged.IMPLEMENTATION)
-            blocks, context = self.limits.cache(
+            cache_size, context = self.limits.cache(
                 ops, self.checkpoint.trained, paged.cache_specs(config)
             )
             return self._engine(
-                ModelRunner(paged.PagedNetwork(network, ops, blocks), ops),
-                blocks,
+                ModelRunner(paged.PagedNetwork(network, ops, cache_size), ops),
+                cache_size,
                 context,
                 NgramProposer(),
             )
@@ -218,14 +219,14 @@ class _Loader:
     def _engine(
         self,
         runner: ModelRunner,
-        blocks: int,
+        cache_size: CacheSize,
         context: int,
         proposer: Proposer,
         adapters: Collection[str] = (),
     ) -> Engine[Any]:
         limits, checkpoint = self.limits, self.checkpoint
-        scheduler = Scheduler(
-            BlockPool(blocks, self.ops.block_size), limits.max_sequences, limits.step_tokens
+        scheduler = Scheduler.for_cache(
+            cache_size, self.ops.block_size, limits.max_sequences, limits.step_tokens
         )
         inputs = InputProcessor(checkpoint.vocabulary, context, checkpoint.defaults, adapters)
         return TextEngine(runner, inputs, scheduler, proposer if self.speculate else None)

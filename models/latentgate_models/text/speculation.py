@@ -94,13 +94,13 @@ class DraftModelProposer:
         for sequence, start, _, _ in step.chunks:
             start = max(start - 1, 0)  # the end of a draft that was wholly right is still unread
             known = [t % self._vocabulary for t in sequence.tokens[start : sequence.computed]]
-            spans.append(Span(known, start, sequence.block_table, bool(sequence.draft)))
+            spans.append(_span(sequence, known, start, bool(sequence.draft)))
         self._runner.forward(ModelStep(spans, step.copies))
         pairs, ahead = list(zip(step.chunks, choices, strict=True)), 0
         while pairs := [pair for pair in pairs if len(pair[0].sequence.draft) > ahead]:
             if ahead:
                 spans = [
-                    Span([each.draft[ahead - 1]], each.computed + ahead - 1, each.block_table, 1)
+                    _span(each, [each.draft[ahead - 1]], each.computed + ahead - 1, 1)
                     for each in (chunk.sequence for chunk, _ in pairs)
                 ]
                 self._runner.forward(ModelStep(spans))
@@ -113,3 +113,7 @@ class DraftModelProposer:
                 sequence.draft[ahead] = chunk.tokens[1 + ahead] = max(token, 0)
                 self._stats[sequence].proposed = sequence.computed, sequence.draft[0]
             ahead += 1
+
+
+def _span(sequence: Sequence, tokens: list[int], start: int, outputs: int) -> Span:
+    return Span(tokens, start, sequence.block_table, outputs, window_table=sequence.window_table)

@@ -12,6 +12,7 @@ from itertools import takewhile
 from operator import eq
 
 Tokens = tuple[int, ...]
+BlockKey = tuple[bytes, Tokens]  # the hash of all before a block, and its own tokens
 
 
 def hash_block(parent: bytes, tokens: Tokens) -> bytes:
@@ -25,7 +26,7 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unused, oldest first
         self._references: Counter[int] = Counter()
         self._children: dict[bytes, list[tuple[Tokens, int]]] = {}  # by parent hash, each sorted
-        self._cached: dict[int, tuple[bytes, Tokens]] = {}
+        self._cached: dict[int, BlockKey] = {}
 
     @property
     def available(self) -> int:
@@ -54,10 +55,18 @@ class BlockPool:
 
     def cache(self, block: int, parent: bytes, tokens: Tokens) -> None:
         """Enter a full block in the prefix cache, unless an equal one is there."""
-        if self.longest_match(parent, tokens)[0] < self.block_size:
+        if self.find(parent, tokens) is None:
             siblings = self._children.setdefault(parent, [])
             siblings.insert(bisect_left(siblings, (tokens, 0)), (tokens, block))
             self._cached[block] = parent, tokens
+
+    def uncache(self, parent: bytes, tokens: Tokens) -> None:
+        if (block := self.find(parent, tokens)) is not None:
+            self._evict(block)
+
+    def find(self, parent: bytes, tokens: Tokens) -> int | None:
+        matched, block = self.longest_match(parent, tokens)
+        return block if matched == self.block_size else None
 
     def longest_match(self, parent: bytes, tokens: Tokens) -> tuple[int, int]:
         """(n, block) for the cached block that starts with the most of `tokens`, n of them."""

@@ -1,4 +1,4 @@
-"""What each layer of a model keeps in the KV cache."""
+"""What each layer of a model keeps between steps, and how much of each kind the cache holds."""
 
 from dataclasses import dataclass
 
@@ -12,4 +12,26 @@ class AttentionSpec:
     window: int | None = None  # a token sees this many, itself included
 
 
-CacheSpec = AttentionSpec
+@dataclass(frozen=True)
+class StateSpec:
+    """A recurrent state: one float32 array for a sequence, whatever its length."""
+
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class OpaqueSpec:
+    """A state that the layer keeps itself, for each state slot. It can only move forward, which
+    rules out prefix caching and speculative decoding."""
+
+
+CacheSpec = AttentionSpec | StateSpec | OpaqueSpec
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    blocks: int
+    window_blocks: int = 0  # with none, sliding-window layers use `blocks`, and free nothing
+    window: int = 0  # the longest
+    states: int = 0  # slots
+    opaque: bool = False

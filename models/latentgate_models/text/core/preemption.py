@@ -12,6 +12,10 @@ def blocks_held(sequences: list[Sequence]) -> int:
     return len(set().union(*(sequence.block_table for sequence in sequences)))
 
 
+def window_blocks_held(sequences: list[Sequence]) -> int:
+    return len(set().union(*(sequence.window_blocks for sequence in sequences)))
+
+
 def by_tenant(sequences: Iterable[Sequence]) -> dict[str, list[Sequence]]:
     groups = defaultdict(list)
     for sequence in sequences:

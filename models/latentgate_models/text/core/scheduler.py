@@ -8,12 +8,15 @@ first and prompts go in order, except that a much shorter prompt goes beside a l
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from latentgate_models.text.core import preemption
 from latentgate_models.text.core.block_pool import BlockPool
+from latentgate_models.text.core.cache_spec import CacheSize
 from latentgate_models.text.core.kv_cache_manager import CacheStep, KvCacheManager
+from latentgate_models.text.core.recurrent_state import RecurrentStates, StepSlots
 from latentgate_models.text.core.sequence import Sequence
+from latentgate_models.text.core.sliding_window import WindowBlocks
 
 # A sequence that needs much of the cache would never find it free among a flow of small ones.
 MAX_OVERTAKES = 16  # by its own tenant's; then they wait too
@@ -31,21 +34,42 @@ class Chunk(NamedTuple):
 class SchedulerOutput(CacheStep):
     chunks: list[Chunk] = field(default_factory=list)
     starts: dict[Sequence, int] = field(default_factory=dict)
+    states: dict[Sequence, StepSlots] = field(default_factory=dict)  # in a recurrent model
 
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, max_sequences: int, step_tokens: int, prefix_caching: bool = True
+        self,
+        pool: BlockPool,
+        max_sequences: int,
+        step_tokens: int,
+        prefix_caching: bool = True,
+        windows: WindowBlocks | None = None,
+        states: RecurrentStates | None = None,
     ) -> None:
         self.pool, self.max_sequences, self._step_tokens = pool, max_sequences, step_tokens
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
-        self._cache = KvCacheManager(pool, prefix_caching)
+        self.cache = KvCacheManager(pool, prefix_caching, windows, states)
         self._queues: dict[str, deque[Sequence]] = {}  # each tenant's waiting sequences
         self._widths: Counter[str] = Counter()  # each job's running sequences
         self._stalls: dict[str, int] = {}  # steps for which a tenant has waited with none running
         self._protected: set[Sequence] = set()  # admitted after a stall, so they do not give way
         self._out_of_blocks = False
+
+    @classmethod
+    def for_cache(
+        cls, size: CacheSize, block_size: int, max_sequences: int, step_tokens: int
+    ) -> Self:
+        windows = states = None
+        if size.window_blocks:
+            pool = BlockPool(size.window_blocks, block_size)
+            windows = WindowBlocks(pool, size.window, step_tokens)
+        if size.states:
+            states = RecurrentStates(BlockPool(size.states, block_size), size.opaque)
+            max_sequences = min(max_sequences, size.states)
+        pool = BlockPool(size.blocks, block_size)
+        return cls(pool, max_sequences, step_tokens, not size.opaque, windows, states)
 
     @property
     def waiting(self) -> list[Sequence]:
@@ -63,7 +87,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """It must fit in the cache by itself, with all that it will generate."""
-        sequence.prefill = self._cache.uncached(sequence)
+        sequence.prefill = self.cache.add(sequence)
         self._queues.setdefault(sequence.tenant, deque()).append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -71,12 +95,15 @@ class Scheduler:
             self._stop(sequence)
         elif sequence in self._queues.get(sequence.tenant, ()):
             self._dequeue(sequence)
+        else:
+            return
+        self.cache.remove(sequence)
 
     def schedule(self) -> SchedulerOutput:
         """The step's known tokens count as computed from here on."""
         step, budget, self._out_of_blocks = SchedulerOutput(), self._step_tokens, False
         # All pre-emption comes first, since blocks that this step fills are shared at once.
-        self._grow()
+        self._grow(step)
         for tenant in list(self._queues):
             self._admit_by_preemption(self._next(tenant), step)
         groups = preemption.by_tenant(self.running)
@@ -89,17 +116,21 @@ class Scheduler:
                 if spent < share:
                     tenants.remove(tenant)
         step.chunks = [_chunk(sequence, start) for sequence, start in step.starts.items()]
+        if states := self.cache.states:
+            step.states = {each: states.step_slots(each, at) for each, at in step.starts.items()}
         busy = {sequence.tenant for sequence in self.running} if self._queues else set()
         self._stalls = {t: self._stalls.get(t, 0) + 1 for t in self._queues if t not in busy}
         return step
 
-    def _grow(self) -> None:
+    def _grow(self, step: SchedulerOutput) -> None:
         """Blocks for the running sequences' new tokens."""
-        for sequence in [each for each in self.running if self._cache.lacking(each) > 0]:
-            while sequence.block_table and self._cache.lacking(sequence) > self.pool.available:
+        for sequence in self.running:
+            self.cache.free_passed(sequence, step)
+        for sequence in list(self.running):
+            while sequence.block_table and not self.cache.can_allocate(sequence):
                 self._preempt(preemption.victim_for_growth(self.running))
             if sequence.block_table:
-                self._cache.allocate(sequence)
+                self.cache.allocate(sequence)
 
     def _admit_by_preemption(self, sequence: Sequence, step: SchedulerOutput) -> None:
         if self._victim(sequence):
@@ -111,8 +142,13 @@ class Scheduler:
         usage: preemption.Usage
         if len(self.running) >= self.max_sequences:
             usage, needed, total = len, 1, self.max_sequences
-        elif (needed := self._cache.lacking(sequence)) + len(self.running) > self.pool.available:
+        elif (needed := self.cache.lacking(sequence)) + len(self.running) > self.pool.available:
             usage, total = preemption.blocks_held, self.pool.count
+        elif (windows := self.cache.windows) and self.cache.lacks_window_blocks(
+            sequence, len(self.running)
+        ):
+            usage, needed = preemption.window_blocks_held, windows.lacking_at_peak(sequence)
+            total = windows.pool.count
         else:
             return None
         if self._held_back(sequence):
@@ -149,10 +185,10 @@ class Scheduler:
         if not (tokens := min(sequence.uncomputed, budget)):
             return 0
         step.starts.setdefault(sequence, sequence.computed)
-        self._cache.advance(sequence, tokens, step)
+        self.cache.advance(sequence, tokens, step)
         if sequence.draft:
             del sequence.draft[budget - tokens :]
-            self._cache.fit_draft(sequence)
+            self.cache.fit_draft(sequence)
         return tokens + len(sequence.draft)
 
     def _next(self, tenant: str) -> Sequence:
@@ -185,7 +221,7 @@ class Scheduler:
         if len(self.running) >= self.max_sequences or self._held_back(sequence):
             return False
         # Leave each running sequence a block to grow into, or it would pre-empt this one at once.
-        if not self._cache.admit(sequence, len(self.running), step):
+        if not self.cache.admit(sequence, len(self.running), step):
             self._out_of_blocks = True
             return False
         if self._stalls.pop(sequence.tenant, 0) > MAX_STALL:
@@ -211,7 +247,7 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._protected.discard(sequence)
-        self._cache.free(sequence)
+        self.cache.free(sequence)
         self._widths[sequence.job] -= 1
         if not self._widths[sequence.job]:
             del self._widths[sequence.job]

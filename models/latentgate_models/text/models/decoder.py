@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from latentgate_models.ops import Batch, Experts, Ops, Span
+from latentgate_models.text.core.cache_spec import CacheSize
 from latentgate_models.text.models.decoder_config import DecoderConfig
 from latentgate_models.text.models.decoder_weights import Layer, Projection, Weights
 from latentgate_models.text.models.kv_cache import KvCache
@@ -21,12 +22,12 @@ class Decoder:
         ops: Ops,
         config: DecoderConfig,
         weights: Weights,
-        blocks: int,
+        cache_size: CacheSize,
         context: int,
         step_tokens: int,
     ) -> None:
         self._ops, self._config, self._weights = ops, config, weights
-        self._cache = KvCache(ops, config.cache_specs, blocks)
+        self._cache = KvCache(ops, config.cache_specs, cache_size)
         self._rope_table = config.rope_table(context).to(ops.device)
         self._most_rows = 1 << (step_tokens - 1).bit_length()  # with room for padding
         self._buffers: dict[tuple[str, int], Tensor] = {}

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface, PreTrainedConfig
 
 from latentgate_models.ops import Attention, Batch, Ops, Span
-from latentgate_models.text.core.cache_spec import AttentionSpec, CacheSpec
+from latentgate_models.text.core.cache_spec import AttentionSpec, CacheSize, CacheSpec
 from latentgate_models.text.models.decoder_config import ROTATIONS, foreign_keys
 from latentgate_models.text.models.kv_cache import KvCache
 
@@ -43,9 +43,9 @@ def cache_specs(config: PreTrainedConfig) -> list[CacheSpec]:
 
 
 class PagedNetwork:
-    def __init__(self, network: Any, ops: Ops, blocks: int) -> None:
+    def __init__(self, network: Any, ops: Ops, size: CacheSize) -> None:
         self._network, self._ops = network, ops
-        self._cache = KvCache(ops, cache_specs(network.config), blocks)
+        self._cache = KvCache(ops, cache_specs(network.config), size)
 
     @torch.no_grad()
     def forward(self, spans: Sequence[Span], copies: Sequence[tuple[int, int]]) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from latentgate_models.ops import Batch, Ops, Span
 from latentgate_models.text.core.cache_spec import CacheSpec
-from latentgate_models.text.models.kv_cache import KvCache
+from latentgate_models.text.models.kv_cache import SMALLEST, KvCache, dry_span
 
 
 class Step:
@@ -23,14 +23,15 @@ class Step:
         self._caches: dict[Hashable, Any] | None = None
 
     def begin(self, spans: Sequence[Span]) -> None:
-        self.batch = self.ops.batch(spans)
+        dry = self._caches is None
+        self.batch = self.ops.batch([dry_span(span) for span in spans] if dry else spans)
 
     def cache(self, layer: Hashable, spec: CacheSpec) -> Any:
         """The layer's entry of `KvCache.layers`. Until `bind`, this notes `spec` and lends one."""
         if self._caches is not None:
             return self._caches[layer]
         self.specs[layer] = spec
-        return KvCache(self.ops, [spec], 1).layers[0]
+        return KvCache(self.ops, [spec], SMALLEST).layers[0]
 
     def bind(self, cache: KvCache) -> None:
         """`cache` was laid out from `specs`."""
