@@ -42,6 +42,10 @@ class Counter:
     def room(self):
         return self.info.capacity - len(self.jobs)
 
+    def backlogged(self):
+        """When it is full, it still takes one job of each tenant that has none here."""
+        return {job.tenant for job, _ in self.jobs.values()}
+
     def step(self):
         events = []
         for job, left in list(self.jobs.values()):

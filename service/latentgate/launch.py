@@ -73,14 +73,21 @@ def worker(settings: WorkerSettings) -> None:
 def _redis(url: SecretStr, password: SecretStr | None) -> Connect:
     try:
         connect = partial(RedisTransport, _with_password(url.get_secret_value(), password))
-        connect().workers()
+        transport = connect()
+        transport.workers()
+        policy = transport.eviction_policy()
     except (ValueError, TypeError):  # its message could quote a piece of the password
         raise LaunchError(
-            "--redis-url should look like redis://:password@host:6379, "
+            "--redis-url should look like redis://:password@host:6379 or "
+            "redis+sentinel://:password@host:26379/name, "
             "with the password percent-encoded or in --redis-password"
         ) from None
     except UnavailableError as error:
         raise LaunchError(f"{error} Check --redis-url.") from None
+    if policy:
+        raise LaunchError(
+            f"Redis's maxmemory-policy is {policy}, which would drop jobs. Set it to noeviction."
+        )
     return connect
 
 

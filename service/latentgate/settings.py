@@ -117,6 +117,12 @@ class HttpSettings(NodeSettings):
     allowed_host: Names = Field([], description="With no key, a further Host name to answer to.")
     max_body_mb: int = Field(32, ge=1, description="The largest request body.")
     max_queue: int = Field(2048, ge=1, description="Jobs that one key may have waiting on a model.")
+    max_stored_mb: int | None = Field(
+        None,
+        ge=1,
+        description="Requests and results that one key may have stored; "
+        "by default a quarter of Redis's maxmemory, or 256.",
+    )
     job_timeout: float = Field(3600, gt=0, description="Seconds from acceptance to the deadline.")
     result_ttl: float = Field(3600, gt=0, description="Seconds that a background result is kept.")
     resume_window: float = Field(
@@ -141,7 +147,8 @@ class HttpSettings(NodeSettings):
 
 class GatewaySettings(HttpSettings):
     redis_url: SecretStr = Field(
-        description="redis://[:password@]host[:port], or rediss:// for TLS."
+        description="redis://[:password@]host[:port], rediss:// for TLS, "
+        "or redis+sentinel://[:password@]host[:port],.../name."
     )
     model: Names = Field([], description="A model to queue for even while it has no worker.")
 

@@ -61,11 +61,17 @@ def test_a_draining_worker_hands_back_even_mid_step(gateway, start_worker):
         assert worker.popen.wait() == 0
 
 
-def test_a_full_redis_refuses_new_jobs_and_drains(redis, gateway, start_worker):
+def test_a_full_redis_refuses_new_jobs_and_drains(cluster, redis, start_worker):
+    gateway = cluster.gateway(redis.url, "--model", "counter", "--max-stored-mb", 64)
     redis.client.config_set("maxmemory", "8mb")
     body = {"model": "counter", "prompt": "x" * 500_000, "background": True}
     statuses = [gateway.http.post("/v1/completions", json=body).status_code for _ in range(20)]
     assert (statuses[0], statuses[-1]) == (202, 503)
+    assert gateway.output().count("reached its maxmemory") == 1
+    refused = gateway.metric("latentgate_jobs_refused_total", reason="store_full")
+    assert refused == statuses.count(503)
+    eventually(lambda: gateway.metric("latentgate_store_limit_bytes") == 8 << 20)
+    eventually(lambda: gateway.metric("latentgate_store_used_bytes") > 6 << 20)
     start_worker()
     eventually(lambda: gateway.metric("latentgate_jobs") == 0)
 
@@ -80,7 +86,7 @@ def test_an_adapters_job_never_runs_on_the_base_model(gateway, start_worker):
     ]
     start_worker()
     assert (
-        "lacks this adapter"
+        "has the adapter 'sql'"
         in eventually(lambda: gateway.http.get(path).json().get("error"))["message"]
     )
     gateway.wait_for_workers("counter")

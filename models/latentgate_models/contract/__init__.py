@@ -1,17 +1,29 @@
 """What crosses between the gateway and an engine: jobs, events and the engine protocol.
 
 These values are stored in Redis as JSON, so they are a file format. A new field needs a default;
-renaming or removing one needs a new format version and a migration.
+renaming or removing one needs a new format version and a migration. A worker passes on a job
+with a field that it does not know, so a new meaning needs a new field, never a new use of an old.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol, TypeVar, runtime_checkable
 
 from latentgate_models.contract.image import ImageRequest, Picture, Preview, Progress
+from latentgate_models.contract.pooling import EmbedRequest, Pooled, RerankRequest
 from latentgate_models.contract.text import Delta, Echo, TextRequest, Tokenized, TokenizeRequest
 from latentgate_models.contract.value import Value
 
-Request = TextRequest | TokenizeRequest | ImageRequest
+Request = TextRequest | TokenizeRequest | ImageRequest | EmbedRequest | RerankRequest
+ModelKind = Literal["text", "image", "embedding", "rerank"]
+_KINDS: dict[type, ModelKind] = {
+    ImageRequest: "image",
+    EmbedRequest: "embedding",
+    RerankRequest: "rerank",
+}
+
+
+def model_kind(request: Request) -> ModelKind:
+    return _KINDS.get(type(request), "text")
 
 
 class Job(Value):
@@ -27,6 +39,8 @@ class Job(Value):
 
 class Started(Value, tag="started"):
     """A job's first event: an engine has found the request valid. The worker writes it."""
+
+    context_length: int | None = None  # of that engine; it settles a `max_tokens` of `None`
 
 
 class Done(Value, tag="done"):
@@ -46,7 +60,7 @@ class Failed(Value, tag="failed"):
     code: str | None = None
 
 
-Event = Started | Echo | Delta | Tokenized | Progress | Preview | Picture | Done | Failed
+Event = Started | Echo | Delta | Tokenized | Progress | Preview | Picture | Pooled | Done | Failed
 Last = Done | Failed
 
 
@@ -72,7 +86,7 @@ def first_line(error: Exception) -> str:
 class ModelInfo(Value):
     """What an engine tells gateways about itself."""
 
-    kind: Literal["text", "image"]
+    kind: ModelKind
     capacity: int  # jobs that it runs at once
     context_length: int | None = None
     adapters: tuple[str, ...] = ()  # further names that `Job.model` may hold

@@ -5,6 +5,7 @@ so a slow client holds back nothing but its own cursor.
 """
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,8 +17,18 @@ import msgspec
 from latentgate import allocator
 from latentgate.broker import wire
 from latentgate.broker.health import HEARTBEAT_INTERVAL, Health
-from latentgate.broker.transport import CHANGES, Submission, Transport, UnavailableError
+from latentgate.broker.transport import (
+    CHANGES,
+    Admission,
+    Memory,
+    Quota,
+    Submission,
+    Transport,
+    UnavailableError,
+)
 from latentgate_models.contract import Event, Failed
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -43,7 +54,10 @@ class GatewayClient:
     def __init__(self, transport: Transport) -> None:
         self.health = Health()
         self.workers: list[wire.Heartbeat] = []
+        self.memory = Memory()
         self._transport = transport
+        self._store_full = False
+        self._unconfirmed: set[str] = set()  # jobs whose callers were told to try again
         self._subscriptions: dict[str, set[Subscription]] = {}
         self._due: set[Subscription] = set()
         self._wake = asyncio.Event()
@@ -55,8 +69,15 @@ class GatewayClient:
             for loop in (self._listen, self._read, self._sweep):
                 group.create_task(loop())
 
-    async def submit(self, submission: Submission, limit: int) -> bool:
-        return await self._call_if_up(self._transport.submit, submission, limit)
+    async def submit(self, submission: Submission, quota: Quota) -> Admission:
+        admission = await self._call_if_up(self._submit, submission, quota)
+        if admission == "store_full" and not self._store_full:
+            logger.warning("Redis has reached its maxmemory, so new jobs are refused")
+            self._store_full = True
+        elif admission == "queued" and self._store_full:
+            logger.info("Redis has room again")
+            self._store_full = False
+        return admission
 
     async def find(self, job_id: str) -> tuple[str, str] | None:
         return await self._call_if_up(self._transport.find, job_id)
@@ -82,6 +103,9 @@ class GatewayClient:
         """False if the job had already ended."""
         return await self._call_if_up(self._transport.end, job_id, wire.encode(CANCELLED))
 
+    async def mark_delivered(self, job_id: str) -> None:
+        await self._call_if_up(self._transport.mark_delivered, job_id)
+
     async def erase(self, job_id: str) -> None:
         await self._call_if_up(self._transport.erase, job_id)
 
@@ -89,9 +113,7 @@ class GatewayClient:
         return await self._call_if_up(self._transport.backlog, queue)
 
     async def refresh_workers(self) -> None:
-        self.workers = list(
-            map(wire.decode_heartbeat, await self._call_if_up(self._transport.workers))
-        )
+        self.workers = list(wire.decode_heartbeats(await self._call_if_up(self._transport.workers)))
 
     @contextmanager
     def subscribe(self, job_id: str, after: int = 0) -> Iterator[Subscription]:
@@ -123,6 +145,13 @@ class GatewayClient:
     async def _call(self, operation: Callable[..., T], *arguments: object) -> T:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads, operation, *arguments)
+
+    def _submit(self, submission: Submission, quota: Quota) -> Admission:
+        try:
+            return self._transport.submit(submission, quota)
+        except UnavailableError:  # perhaps only the answer was lost
+            self._unconfirmed.add(submission.id)
+            raise
 
     def _schedule(self, subscription: Subscription) -> None:
         if subscription.stale and subscription.waiting:
@@ -175,7 +204,12 @@ class GatewayClient:
 
     def _maintain(self, subscribed: list[str]) -> None:
         self._transport.touch(subscribed)
-        self.workers = list(map(wire.decode_heartbeat, self._transport.workers()))
+        self.workers = list(wire.decode_heartbeats(self._transport.workers()))
+        self.memory = self._transport.memory()
+        for job_id in list(self._unconfirmed):
+            self._transport.end(job_id, wire.encode(CANCELLED))
+            self._transport.erase(job_id)
+            self._unconfirmed.remove(job_id)
         for job_id in self._transport.overdue() if self.health.past_grace_period else []:
             self._transport.end(job_id, wire.encode(OVERDUE))
 

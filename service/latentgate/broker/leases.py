@@ -19,6 +19,7 @@ class Lease:
     lease_token: LeaseToken
     crashes: int  # workers that died on it since its log last grew
     written: int
+    refusals: dict[str, str] = field(default_factory=dict)  # of other workers, by fingerprint
     log: list[Event] = field(default_factory=list)  # what earlier holders wrote
     unwritten: list[Event] = field(default_factory=list)
     urgent: bool = False  # one of them must not wait for the rest

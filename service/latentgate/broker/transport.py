@@ -1,15 +1,23 @@
 """The operations that Redis and the local transport both provide. Each is atomic."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 CHANGES = "changes"  # the topic that names each job whose log has grown
 UNBATCHED = "light:"  # starts the submission's `tenant` for a job that needs no room in a batch
+JOB_OVERHEAD = 1024  # bytes counted for a job beside its texts, so that tiny jobs add up too
+MAX_PREFIXES = 16_384  # prefix hashes remembered for each worker
+
+Admission = Literal["queued", "queue_full", "quota_exceeded", "store_full"]
 
 
 def arrivals(queue: str) -> str:
     """The topic that names each job that joins `queue`."""
     return f"arrivals:{queue}"
+
+
+def byte_size(*texts: str) -> int:
+    return sum(len(text if text.isascii() else text.encode()) for text in texts)
 
 
 class UnavailableError(Exception):
@@ -27,7 +35,38 @@ class Submission(NamedTuple):
     deadline: float  # it is overdue after this long
     idle_timeout: float  # or after this long without a `touch`
     result_ttl: float  # once ended, it is erased after this long without a `touch`
-    job_without_files: str = ""  # a smaller `job` that is enough for gateways
+    job_without_body: str = ""  # enough of `job` for gateways, and all that is kept once it ends
+    prefixes: Sequence[str] = ()  # hashes of ever longer prefixes of its prompt
+
+    def size(self) -> int:
+        return JOB_OVERHEAD + byte_size(self.job, self.formatter, self.job_without_body)
+
+
+class Quota(NamedTuple):
+    """A tenant's limits. Bytes are those of its jobs and their logs, in all queues together."""
+
+    waiting: int  # jobs in one queue
+    admitted_bytes: int  # a job that would take it past this is refused
+    max_bytes: int  # a job whose log would take it past this is ended
+
+
+class Memory(NamedTuple):
+    """Of the whole store, in bytes. 0 stands for none or unknown."""
+
+    used: int = 0
+    limit: int = 0
+
+
+class Claimant(NamedTuple):
+    """A worker, and which jobs it will take. A delay is how long a job must have been queued."""
+
+    worker: str = ""
+    fingerprint: str = ""  # workers with the same one can run the same jobs
+    peers: Sequence[str] = ()  # the other fingerprints among the queue's workers
+    skip: Sequence[str] = ()  # tenants, as submissions name them
+    delay: float = 0.0  # for a job whose prefix no worker holds
+    hit_delay: float = 0.0  # for one of which this worker holds the longest prefix
+    miss_delay: float = 0.0  # for one of which only others do
 
 
 class Claim(NamedTuple):
@@ -35,6 +74,7 @@ class Claim(NamedTuple):
     job: str
     crashes: int  # releases after a crash since its log last grew
     logged: int  # events
+    refusals: dict[str, str]  # by fingerprint, of the claimant and its peers
 
 
 class LeaseToken(NamedTuple):
@@ -54,11 +94,11 @@ class LogAppend(NamedTuple):
 class Transport(Protocol):
     """Blocking and thread-safe. A job's log holds events numbered from 1."""
 
-    def submit(self, submission: Submission, limit: int) -> bool:
-        """Queue a job, unless its tenant already has `limit` waiting in that queue."""
+    def submit(self, submission: Submission, quota: Quota) -> Admission:
+        """Queue a job, or say why not. It is never queued after the caller has stopped waiting."""
 
     def find(self, job_id: str) -> tuple[str, str] | None:
-        """A job's `job_without_files`, or failing that its `job`, and its `formatter`."""
+        """A job's `job_without_body`, or failing that its `job`, and its `formatter`."""
 
     def read(self, cursors: Sequence[tuple[str, int]], limit: int) -> list[list[str] | None]:
         """For each (id, number), up to `limit` later events, or `None` if there is no such job."""
@@ -75,17 +115,29 @@ class Transport(Protocol):
     def end(self, job_id: str, event: str) -> bool:
         """Give an unfinished job its last event, whoever holds it."""
 
+    def mark_delivered(self, job_id: str) -> None:
+        """Let an ended job be erased early, oldest first, when its tenant needs the bytes."""
+
     def erase(self, job_id: str) -> None:
         """Forget a job that has ended."""
 
     def backlog(self, queue: str) -> tuple[int, int]:
         """How many jobs are waiting, and how many are held."""
 
-    def claim(self, queue: str, token: str, ttl: float, prefix: str = "") -> Claim | None:
-        """Lease the oldest job of the next tenant in turn, of those that start with `prefix`."""
+    def memory(self) -> Memory: ...
 
-    def append(self, batch: Sequence[LogAppend]) -> list[str]:
-        """Extend logs. Returns the tokens that were refused."""
+    def claim(self, queue: str, token: str, ttl: float, claimant: Claimant) -> Claim | None:
+        """Of the next tenant in turn that has a job for `claimant`, lease the oldest such job.
+
+        A job that its fingerprint has refused is left to its peers, until all have refused it too.
+        `UNBATCHED` jobs have no delay.
+        """
+
+    def refuse(self, lease_token: LeaseToken, fingerprint: str, refusal: str) -> None:
+        """Release a job, and record why workers with this fingerprint cannot run it."""
+
+    def append(self, batch: Sequence[LogAppend], overflow: str) -> list[str]:
+        """Extend logs, or past `max_bytes` end them with `overflow`. Returns the refused tokens."""
 
     def renew(self, lease_tokens: Sequence[LeaseToken], ttl: float) -> list[str]:
         """Extend leases. Returns the tokens that were refused."""

@@ -4,12 +4,11 @@ Writing and heartbeats have their own thread, so a long step never costs a lease
 """
 
 import logging
-import math
 import os
 import secrets
 import socket
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from time import monotonic, sleep
 
@@ -18,8 +17,9 @@ import msgspec
 from latentgate.broker import wire
 from latentgate.broker.health import HEARTBEAT_INTERVAL, LEASE_TTL, Health
 from latentgate.broker.leases import Lease, Leases
+from latentgate.broker.routing import RoutingPolicy
 from latentgate.broker.transport import (
-    UNBATCHED,
+    Claimant,
     LeaseToken,
     LogAppend,
     Transport,
@@ -36,6 +36,13 @@ logger = logging.getLogger(__name__)
 # between a job's first and last are flushed together: for 20 ms, and longer as more jobs run.
 FLUSH_INTERVAL, FLUSH_INTERVAL_PER_JOB, MAX_FLUSH_INTERVAL = 0.02, 0.0025, 0.06
 REPLAY_PAGE = 4096  # events. A log of millions in one read would outlast Redis's timeout.
+MAX_WRITE = 2 << 20  # characters of one job's events in a write, which all other jobs wait for
+OVERFLOW = Failed(
+    429,
+    "The job was stopped, because its result would take your stored requests and results past "
+    "twice their limit (--max-stored-mb). Ask for less, or delete jobs that have ended.",
+    code="quota_exceeded",
+)
 
 
 class WorkerClient:
@@ -47,10 +54,12 @@ class WorkerClient:
         self._urgent = threading.Event()
         self._claiming = threading.Lock()
         self._stopped = False
-        self._cursor = "0"
-        self._capacity_fraction = 1.0  # this worker's part of the model's whole capacity
+        self._routing = RoutingPolicy(self.name, model_info)
+        self._may_claim = threading.Event()
+        self._last_arrival = 0.0
 
     def run(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
         heartbeat_at = flush_at = 0.0
         while not self._stopped:
             self._urgent.clear()
@@ -69,25 +78,50 @@ class WorkerClient:
             busy = self._leases and self.health.up
             self._urgent.wait(flush_at - monotonic() if busy else HEARTBEAT_INTERVAL / 4)
 
+    def try_claim(
+        self, has_room: bool, backlogged: Collection[str] = (), busy: Collection[str] = ()
+    ) -> Lease | None:
+        """A job for this worker, if there is one now. After `None`, call `wait_for_jobs`.
+
+        Tenants in `busy` get nothing. Without room, those in `backlogged` get nothing that joins
+        the batch.
+        """
+        self._may_claim.clear()
+        with suppress(UnavailableError):
+            open_jobs = 0 if self._routing.alone else sum(self._transport.backlog(self.model))
+            load = len(self._leases), open_jobs
+            return self._claim(self._routing.claimant(*load, has_room, backlogged, busy))
+        return None
+
+    def wait_for_jobs(self) -> None:
+        """Block until `try_claim` is worth calling again."""
+        self._may_claim.wait(self._routing.poll_interval(monotonic() - self._last_arrival))
+
+    def wake(self) -> None:
+        """End `wait_for_jobs`, because this worker can take more than it could."""
+        self._may_claim.set()
+
     def claim(self) -> Lease:
-        """Block until there is a job for this worker."""
-        passed_over = False
-        while True:
-            try:
-                if (passed_over or self._below_fair_load()) and (lease := self._claim()):
-                    return lease
-                self._cursor, arrived = self._transport.wait(
-                    arrivals(self.model), self._cursor, HEARTBEAT_INTERVAL / 4
-                )
-                passed_over = not arrived  # whoever should have taken what waits has not
-            except UnavailableError:
-                sleep(HEARTBEAT_INTERVAL / 4)
+        while not (lease := self.try_claim(True)):
+            self.wait_for_jobs()
+        return lease
 
     def claim_unbatched(self) -> Lease | None:
-        """A job that needs no room in the batch, if one is waiting."""
         with suppress(UnavailableError):
-            return self._claim(UNBATCHED) if self.health.up else None
+            return self._claim(Claimant(self.name, "", (), (), 1e12, 1e12, 1e12))
         return None
+
+    def refuse(self, lease: Lease, failure: Failed) -> None:
+        """Pass on a job that this worker cannot run, or fail it if no other can either."""
+        try:
+            final = self._pass_on(lease.lease_token, lease.refusals, failure)
+        except UnavailableError:  # the lease runs out, and the job is tried again
+            final = None
+        if final:
+            self.publish(lease, final)
+        else:
+            logger.info("job passed on", extra=about(lease.job, status=failure.status))
+            self._leases.close([lease.lease_token.token])
 
     def publish(self, lease: Lease, event: Event) -> None:
         if isinstance(event, Last):
@@ -113,38 +147,61 @@ class WorkerClient:
             with self.health.probe():
                 self._announce(ttl=0)
 
-    def _below_fair_load(self) -> bool:
-        """Taking only up to its fraction of all open jobs spreads them by capacity."""
-        if self._capacity_fraction >= 1:
-            return True
-        waiting, held = self._transport.backlog(self.model)
-        return len(self._leases) < math.ceil((waiting + held) * self._capacity_fraction)
+    def _listen(self) -> None:
+        cursor = "0"
+        while not self._stopped:
+            try:
+                cursor, arrived = self._transport.wait(arrivals(self.model), cursor, 1.0)
+            except UnavailableError:
+                sleep(HEARTBEAT_INTERVAL / 4)
+                continue
+            if arrived:
+                self._last_arrival = monotonic()
+                self.wake()
 
-    def _claim(self, prefix: str = "") -> Lease | None:
+    def _claim(self, claimant: Claimant) -> Lease | None:
         token = secrets.token_hex(8)
         with self._claiming:
             if self._stopped:
                 return None
-            if not (claim := self._transport.claim(self.model, token, LEASE_TTL, prefix)):
+            if not (claim := self._transport.claim(self.model, token, LEASE_TTL, claimant)):
                 return None
+            self.wake()  # even if this job comes to nothing, the next may be waiting
+            lease_token = LeaseToken(claim.id, token)
             try:
-                job = wire.decode_job(claim.job)
-            except msgspec.DecodeError:
-                self._end_unreadable(claim.id)
+                job = wire.decode_exactly(wire.JOB, claim.job)
+            except msgspec.DecodeError as error:
+                if final := self._pass_on(lease_token, claim.refusals, _unreadable(error)):
+                    self._transport.end(claim.id, wire.encode(final))
                 return None
-            lease = Lease(job, LeaseToken(job.id, token), claim.crashes, claim.logged)
+            lease = Lease(job, lease_token, claim.crashes, claim.logged, claim.refusals)
             self._leases.add(lease)
+        if job.model not in (self.model, *self._model_info.adapters):
+            message = f"No running worker has the adapter {job.model!r}. Try again when one has."
+            self.refuse(lease, Failed(503, message, "model"))
+            return None
         try:
             self._read_log(lease)
         except UnavailableError:
             self.release([lease], crashed=False)
             raise
-        except msgspec.DecodeError:
-            self._leases.close([token])
-            self._end_unreadable(job.id)
+        except msgspec.DecodeError as error:
+            self.refuse(lease, _unreadable(error))
             return None
         logger.info("job claimed", extra=about(job, replayed=claim.logged, crashes=claim.crashes))
         return None if lease.closed else lease
+
+    def _pass_on(
+        self, lease_token: LeaseToken, refusals: dict[str, str], failure: Failed
+    ) -> Failed | None:
+        """Requeue a job for unlike workers. If all have refused it, return the failure to report:
+        a 4xx if there is one, since that worker got as far as checking the request."""
+        self._observe_peers()
+        if self._routing.peers - refusals.keys():
+            self._transport.refuse(lease_token, self._routing.fingerprint, wire.encode(failure))
+            return None
+        others = (msgspec.json.decode(text, type=Failed) for text in refusals.values())
+        return min([failure, *others], key=lambda each: each.status)
 
     def _read_log(self, lease: Lease) -> None:
         """Heartbeats keep the lease meanwhile."""
@@ -155,41 +212,47 @@ class WorkerClient:
             else:  # the job is gone
                 self._leases.close([lease.lease_token.token])
 
-    def _end_unreadable(self, job_id: str) -> None:
-        """Left in the queue, it would end every worker in turn."""
-        self._transport.end(job_id, wire.encode(wire.UNREADABLE))
-
     def _write(self, leases: list[Lease]) -> None:
         for lease in leases:
             lease.urgent = False
-        fresh = [(lease, lease.unwritten[:]) for lease in leases if lease.unwritten]
-        if not fresh:
+        batch = {lease: _next_append(lease) for lease in leases if lease.unwritten}
+        if not batch:
             return
-        batch = [
-            LogAppend(
-                lease.lease_token,
-                lease.written,
-                list(map(wire.encode, events)),
-                last=isinstance(events[-1], Last),
-            )
-            for lease, events in fresh
-        ]
-        self._leases.close(self._transport.append(batch))
-        self._leases.close(append.lease_token.token for append in batch if append.last)
-        for lease, events in fresh:
-            del lease.unwritten[: len(events)]
-            lease.written += len(events)
+        self._leases.close(self._transport.append(list(batch.values()), wire.encode(OVERFLOW)))
+        self._leases.close(append.lease_token.token for append in batch.values() if append.last)
+        for lease, append in batch.items():
+            del lease.unwritten[: len(append.events)]
+            lease.written += len(append.events)
             lease.crashes = 0
 
     def _heartbeat(self) -> None:
         self._leases.renew()
         self._announce(LEASE_TTL)
-        peers = map(wire.decode_heartbeat, self._transport.workers())
-        capacity = sum(peer.model_info.capacity for peer in peers if peer.model == self.model)
-        self._capacity_fraction = self._model_info.capacity / max(capacity, 1)
+        self._observe_peers()
         if self.health.past_grace_period:
             self._leases.requeue_expired(self.model)
 
+    def _observe_peers(self) -> None:
+        workers = wire.decode_heartbeats(self._transport.workers())
+        pool = [worker for worker in workers if worker.model == self.model]
+        self._routing.observe(pool, complete=self.health.past_grace_period)
+
     def _announce(self, ttl: float) -> None:
-        heartbeat = wire.Heartbeat(self.name, self.model, self._model_info, len(self._leases))
+        heartbeat = wire.Heartbeat(
+            self.name, self.model, self._model_info, len(self._leases), self._routing.fingerprint
+        )
         self._transport.announce(self.name, wire.encode(heartbeat), ttl)
+
+
+def _next_append(lease: Lease) -> LogAppend:
+    texts, size = [], 0
+    for event in lease.unwritten[:]:
+        texts.append(wire.encode(event))
+        if (size := size + len(texts[-1])) > MAX_WRITE:
+            break
+    return LogAppend(lease.lease_token, lease.written, texts, last=isinstance(event, Last))
+
+
+def _unreadable(error: msgspec.DecodeError) -> Failed:
+    message = f"The workers cannot read this job, and may be of an older release: {error}."
+    return Failed(503, message, code="unsupported_by_workers")

@@ -19,6 +19,7 @@ class ResponseFormatter(Value):
     """An endpoint's format, with the request's options for it.
 
     It is stored with the job and keeps no state, so any gateway can present any part of any log.
+    Its `job` has only the request's numbers and names: lists, files and long strings are empty.
     """
 
     def frames(self, job: Job, event: Event) -> Iterator[Frame]:

@@ -28,7 +28,8 @@ class ModelRegistry:
             for name, each in self._served.items()
             if name == each.queue or each.queue not in live  # live workers say which adapters exist
         }
-        for worker in workers:
+        # Jobs find the workers that can run them, so the longest context counts.
+        for worker in sorted(workers, key=lambda each: each.model_info.context_length or 0):
             for name in (worker.model, *worker.model_info.adapters):
                 self._served[name] = ServedModel(name, worker.model, worker.model_info)
         return self._served

@@ -49,6 +49,7 @@ class JobResponse(Response):
     # Anyone else is the job's own caller, whose hanging up cancels it.
     resume: tuple[int, int] | None = None
     observe: Callable[[list[Event]], None] = lambda events: None
+    keep_result: bool = False  # the response points to the result, so that must stay
     background: None = None  # FastAPI reads it
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -61,9 +62,13 @@ class JobResponse(Response):
                 while (await receive())["type"] != "http.disconnect":
                     pass
                 hung_up = writing.cancel()
-        if hung_up and not self.resume:
-            with suppress(UnavailableError):  # then it ends as abandoned
+        if self.resume:
+            return
+        with suppress(UnavailableError):  # then it ends as abandoned, or expires
+            if hung_up:
                 await self.broker.cancel(self.job.id)
+            elif not self.keep_result:
+                await self.broker.mark_delivered(self.job.id)
 
     async def _next_events(self, subscription: Subscription) -> list[Event]:
         events = await self.broker.next_events(subscription, self.keep_alive)

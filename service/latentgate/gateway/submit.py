@@ -8,26 +8,29 @@ from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import Depends, Response
 from fastapi import Request as HttpRequest
-from msgspec import structs
+from msgspec import Struct, structs
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from latentgate.broker import wire
 from latentgate.broker.gateway_client import GatewayClient
-from latentgate.broker.transport import UNBATCHED, Submission
+from latentgate.broker.transport import UNBATCHED, Admission, Quota, Submission
 from latentgate.gateway.errors import Error
 from latentgate.gateway.formatter import ResponseFormatter
 from latentgate.gateway.json import Body, JsonResponse
 from latentgate.gateway.metrics import GatewayMetrics
 from latentgate.gateway.model_registry import ModelRegistry
+from latentgate.gateway.prefixes import prefix_hashes
 from latentgate.gateway.streaming import JobResponse
 from latentgate.logs import about
 from latentgate.settings import HttpSettings
-from latentgate_models.contract import Job, Request, RequestError
-from latentgate_models.contract.image import ImageRequest
+from latentgate_models.contract import Job, Request, RequestError, model_kind
 from latentgate_models.contract.text import TokenizeRequest
 
 logger = logging.getLogger(__name__)
+
+DEFAULT_STORED_BYTES = 256 << 20  # for each key, where the store has no limit of its own
+MAX_NAME = 64  # characters; a request's longer strings are part of its body
 
 
 class GenerationBody(Body):
@@ -74,12 +77,12 @@ class JobSubmitter:
     ) -> Response:
         """`prefix` starts the job's id. `keep_result` keeps its result for `--result-ttl`."""
         settings = self.settings
-        kind = "image" if isinstance(request, ImageRequest) else "text"
-        served = await self.models.find(body.model, kind)
+        served = await self.models.find(body.model, model_kind(request))
         # A seed of our own is short enough for JavaScript to read exactly and send back.
         seed = secrets.randbits(48) if body.seed in (None, -1) else body.seed % 2**63
         job_id = f"{prefix}-{secrets.token_hex(16)}"
         job = Job(job_id, served.name, request, seed, self.tenant, int(time.time()))
+        job_without_body = structs.replace(job, request=_without_body(request))
         submission = Submission(
             job.id,
             served.queue,
@@ -91,28 +94,69 @@ class JobSubmitter:
             result_ttl=settings.result_ttl
             if body.background or keep_result
             else settings.resume_window,
-            job_without_files=_without_files(job),
+            job_without_body=wire.encode(job_without_body),
+            prefixes=prefix_hashes(job),
         )
-        observe = self.metrics.observer(job)
-        if not await self.broker.submit(submission, settings.max_queue):
-            message = f"{settings.max_queue} of your jobs are already waiting. Try again shortly."
-            raise RequestError(message, code="queue_full", status=429)
+        observe = self.metrics.observer(job_without_body)
+        await self._enqueue(job, submission)
         logger.info("job accepted", extra=about(job, background=body.background))
         self.metrics.accepted.labels(served.name).inc()
         if body.background:
             headers = {"location": f"/v1/jobs/{job.id}", "x-request-id": job.id}
             return JsonResponse(describe(job, "queued"), 202, headers)
         return JobResponse(
-            self.broker, job, formatter, body.stream, settings.keep_alive, None, observe
+            self.broker,
+            job_without_body,
+            formatter,
+            body.stream,
+            settings.keep_alive,
+            observe=observe,
+            keep_result=keep_result,
         )
 
+    def stored_bytes_limit(self) -> int:
+        if self.settings.max_stored_mb:
+            return self.settings.max_stored_mb << 20
+        return self.broker.memory.limit // 4 or DEFAULT_STORED_BYTES
 
-def _without_files(job: Job) -> str:
-    """An edit without its files, which every poll would otherwise fetch."""
-    if not (isinstance(job.request, ImageRequest) and job.request.image):
-        return ""
-    request = structs.replace(job.request, image=b"", mask=None)
-    return wire.encode(structs.replace(job, request=request))
+    async def _enqueue(self, job: Job, submission: Submission) -> None:
+        limit = self.stored_bytes_limit()
+        if submission.size() > limit:
+            message = (
+                f"The request needs {submission.size() / 2**20:.1f} MB, and a key may store "
+                f"{limit / 2**20:.1f} MB (--max-stored-mb). Send a smaller one."
+            )
+            raise RequestError(message, status=413)
+        # The second half is for the results of the jobs that were accepted into the first.
+        quota = Quota(self.settings.max_queue, limit, 2 * limit)
+        admission = await self.broker.submit(submission, quota)
+        if admission != "queued":
+            self.metrics.refused.labels(job.model, admission).inc()
+            raise _refusal(admission, quota)
+
+
+def _refusal(admission: Admission, quota: Quota) -> RequestError:
+    if admission == "queue_full":
+        message = f"{quota.waiting} of your jobs are already waiting. Try again shortly."
+    elif admission == "quota_exceeded":
+        message = (
+            "This job would take your stored requests and results past "
+            f"{quota.admitted_bytes / 2**20:.1f} MB (--max-stored-mb). "
+            "Try again when your jobs have ended, or delete those that have."
+        )
+    else:
+        message = "The job store is full. Try again shortly."
+    return RequestError(message, code=admission, status=503 if admission == "store_full" else 429)
+
+
+def _without_body(value: Any) -> Any:
+    """A request's numbers and names, which is all that a formatter sees of it."""
+    if isinstance(value, Struct):
+        fields = structs.asdict(value)
+        return structs.replace(value, **{name: _without_body(v) for name, v in fields.items()})
+    if isinstance(value, str):
+        return value if len(value) <= MAX_NAME else ""
+    return type(value)() if isinstance(value, bytes | list | dict) else value
 
 
 def describe(job: Job, status: str) -> dict[str, object]:

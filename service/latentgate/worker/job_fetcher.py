@@ -27,7 +27,6 @@ CRASHED = Failed(
     "than a worker has: try a smaller request.",
     code="worker_crashed",
 )
-NO_ADAPTER = Failed(503, "The worker that took the job lacks this adapter. Try again.", "model")
 BROKEN = Failed(500, "The worker could not prepare the job; its log says where.")
 
 
@@ -73,18 +72,17 @@ class JobFetcher:
             self._metrics.failovers.inc()
         if lease.crashes >= MAX_CRASHES:
             return CRASHED
-        if lease.job.model not in (self._broker.model, *self._engine.info.adapters):
-            return NO_ADAPTER
         try:
             prepared = self._engine.prepare(lease.job, lease.log)
         except RequestError as error:
-            return error.failure
+            self._broker.refuse(lease, error.failure)
+            return None
         except Exception:
             logger.exception("job not prepared", extra=about(lease.job))
             self._metrics.errors["prepare"].inc()
             return BROKEN
         if not lease.log:
-            self._broker.publish(lease, Started())
+            self._broker.publish(lease, Started(self._engine.info.context_length))
         with self._room_changed:
             self._room -= 1
             self._ready.put((lease, prepared))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from latentgate_models.contract import Done, Event, Job, RequestError
+from latentgate_models.contract import Done, Event, Job, RequestError, Started
 from latentgate_models.contract.text import (
     Chat,
     Delta,
@@ -84,11 +84,12 @@ class InputProcessor:
             raise RequestError(f"{job.model!r} is a text model.", "model")
         self._vocabulary.check(request.sampling.logit_bias, "logit_bias")
         self._vocabulary.check(request.stop_token_ids, "stop_token_ids")
-        choices = list(self._choices(job, request))
+        choices = list(self._choices(job, request, self._first_context(log)))
         prepared = PreparedRequest(job.id, choices)
         for event in log:
             if isinstance(event, Delta):
-                choices[event.choice].accept(event.token)
+                if choices[event.choice].accept(event.token).finish and not event.finish:
+                    raise _outgrown(self.context_length)
             elif isinstance(event, Echo):
                 choices[event.choice].echo = choices[event.choice].sequence.logprobs_from = None
         for choice in choices:
@@ -98,6 +99,11 @@ class InputProcessor:
                 if not choice.limit and not choice.finish:
                     prepared.ready.append(choice.accept(None))
         return prepared
+
+    def _first_context(self, log: Series[Event]) -> int:
+        """The context length of the worker that began the job."""
+        begun = log[0].context_length if log and isinstance(log[0], Started) else None
+        return begun or self.context_length
 
     def _tokenize(self, job: Job, request: TokenizeRequest) -> Tokenized:
         if (size := _size(request.prompt)) > MAX_TOKENIZED_BYTES:
@@ -114,7 +120,9 @@ class InputProcessor:
         self._vocabulary.check(tokens, name)
         return tokens
 
-    def _fit(self, job: Job, prompt: Prompt, request: TextRequest) -> _TokenizedPrompt:
+    def _fit(
+        self, job: Job, prompt: Prompt, request: TextRequest, first_context: int
+    ) -> _TokenizedPrompt:
         context, name = self.context_length, "messages" if isinstance(prompt, Chat) else "prompt"
 
         def too_long(problem: str) -> RequestError:
@@ -137,18 +145,20 @@ class InputProcessor:
                 f"the prompt has {given} tokens and `max_tokens` is {wanted}. "
                 f"Shorten it, or set `max_tokens` to {context - given} or less"
             )
-        usual = max(self._defaults.get("max_new_tokens") or context, request.min_tokens)
-        limit = min(usual, context - given) if wanted is None else wanted
+        usual = max(self._defaults.get("max_new_tokens") or first_context, request.min_tokens)
+        limit = min(usual, first_context - given) if wanted is None else wanted
+        if given + limit > context:
+            raise _outgrown(context)
         if isinstance(prompt, Chat):
             return _TokenizedPrompt(tokens, suffix, limit, prompt.tools, self._reasoning(tokens))
         return _TokenizedPrompt(tokens, suffix, limit, [], None)
 
-    def _choices(self, job: Job, request: TextRequest) -> Iterator[Choice]:
+    def _choices(self, job: Job, request: TextRequest, first_context: int) -> Iterator[Choice]:
         constraint = None  # only plain prompts come in numbers, so one grammar serves them all
         for number, prompt in enumerate(request.prompts):
             if isinstance(prompt, Chat) and request.tool_choice.mode == "none":
                 prompt = msgspec.structs.replace(prompt, tools=[])
-            tokenized = self._fit(job, prompt, request)
+            tokenized = self._fit(job, prompt, request, first_context)
             constraint = constraint or constrain(
                 self._vocabulary,
                 request.json_schema,
@@ -236,6 +246,14 @@ class InputProcessor:
         if not self._template.thinks or ending.endswith(END_THINK):
             return None
         return "open" if ending.endswith(THINK) else "possible"
+
+
+def _outgrown(context: int) -> RequestError:
+    message = (
+        "The job began on a worker with a longer context than those that are left, "
+        f"which have {context} tokens. Send it again."
+    )
+    return RequestError(message, code="context_length_exceeded", status=503)
 
 
 def _size(prompt: Prompt) -> int:

@@ -10,6 +10,7 @@ from latentgate.broker.gateway_client import CANCELLED
 from latentgate.gateway.api.chat import ChatFormatter
 from latentgate.gateway.api.completions import CompletionFormatter
 from latentgate.gateway.api.images.formatter import ImageFormatter
+from latentgate.gateway.api.pooling import EmbeddingFormatter, RerankFormatter
 from latentgate.gateway.api.tokenize import TokenizeFormatter
 from latentgate.gateway.errors import error_body
 from latentgate.gateway.formatter import ResponseFormatter
@@ -19,16 +20,30 @@ from latentgate.gateway.submit import JobState, JobSubmitter, TenantSubmitter, d
 from latentgate_models.contract import Done, Failed, Job, RequestError
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
-_decode_formatter = msgspec.json.Decoder(
-    ChatFormatter | CompletionFormatter | TokenizeFormatter | ImageFormatter
-).decode
+_FORMATTER = msgspec.json.Decoder(
+    ChatFormatter
+    | CompletionFormatter
+    | TokenizeFormatter
+    | ImageFormatter
+    | EmbeddingFormatter
+    | RerankFormatter
+)
+
+
+class _Owned(msgspec.Struct):
+    """What every release can read of a job."""
+
+    tenant: str = ""
 
 
 async def _find(submitter: JobSubmitter, job_id: str) -> tuple[Job, ResponseFormatter]:
-    if found := await submitter.broker.find(job_id):
-        job = wire.decode_job(found[0])
-        if job.tenant == submitter.tenant:
-            return job, _decode_formatter(found[1])
+    found = await submitter.broker.find(job_id)
+    if found and msgspec.json.decode(found[0], type=_Owned).tenant == submitter.tenant:
+        try:
+            return wire.decode_job(found[0]), wire.decode_exactly(_FORMATTER, found[1])
+        except msgspec.DecodeError as error:
+            message = f"This gateway is older than the job, and cannot present it: {error}."
+            raise RequestError(f"{message} Try again.", status=503) from None
     raise RequestError("There is no such job. It may have expired.", "id", "job_not_found", 404)
 
 

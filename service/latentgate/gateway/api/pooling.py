@@ -130,15 +130,14 @@ class EmbeddingFormatter(PoolingFormatter, tag="embedding"):
 
 class RerankFormatter(PoolingFormatter, tag="rerank"):
     top_n: int = 0
-    documents: bool = True
+    documents: list[str] = []  # if they are to be returned
 
     def full_body(self, job: Job, log: Sequence[Event]) -> Ranking:
-        assert isinstance(job.request, RerankRequest)
         scores = [_floats(each)[0] for each in _vectors(log)]
         best = sorted(range(len(scores)), key=lambda i: -scores[i])[: self.top_n or None]
         results = [Ranked(index=i, relevance_score=scores[i]) for i in best]
         for result in results if self.documents else []:
-            result["document"] = Document(text=job.request.documents[result["index"]])
+            result["document"] = Document(text=self.documents[result["index"]])
         return Ranking(id=job.id, model=job.model, results=results, usage=_usage(log[-1]))
 
 
@@ -173,5 +172,5 @@ async def rerank(submitter: TenantSubmitter, body: RerankBody) -> Response:
     """The documents, from the most relevant to the query to the least."""
     documents = [each if isinstance(each, str) else each["text"] for each in body.documents]
     request = RerankRequest(body.query, documents, body.cut())
-    formatter = RerankFormatter(body.top_n, body.return_documents)
+    formatter = RerankFormatter(body.top_n, documents if body.return_documents else [])
     return await submitter.submit("rerank", body, request, formatter)

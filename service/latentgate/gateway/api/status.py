@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from latentgate.broker.transport import UnavailableError
 from latentgate.gateway.model_registry import ServedModel
 from latentgate.gateway.submit import JobSubmitter, TenantSubmitter
-from latentgate_models.contract import RequestError
+from latentgate_models.contract import ModelKind, RequestError
 
 router = APIRouter(tags=["status"])
 
@@ -20,7 +20,7 @@ class Model(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
-    kind: Literal["text", "image"] | None
+    kind: ModelKind | None
     max_model_len: int | None
     workers: int
 
@@ -39,7 +39,7 @@ class WorkerLoad(TypedDict):
 
 class Pool(TypedDict):
     model: str
-    kind: Literal["text", "image"] | None
+    kind: ModelKind | None
     adapters: list[str]
     waiting: int
     running: int
@@ -60,7 +60,11 @@ async def _pool(submitter: JobSubmitter, served: ServedModel) -> Pool:
     return Pool(
         model=served.name,
         kind=served.model_info.kind if served.model_info else None,
-        adapters=list(served.model_info.adapters) if served.model_info else [],
+        adapters=[
+            name
+            for name, each in submitter.models.served_models().items()
+            if name != each.queue == served.queue
+        ],
         waiting=waiting,
         running=running,
         workers=[
@@ -131,6 +135,8 @@ async def ready(request: Request) -> dict[str, str]:
 async def metrics(submitter: TenantSubmitter) -> Response:
     """Prometheus' text format."""
     submitter.metrics.broker_up.set(submitter.broker.health.up)
+    submitter.metrics.store_used.set(submitter.broker.memory.used)
+    submitter.metrics.store_limit.set(submitter.broker.memory.limit)
     with suppress(UnavailableError):
         for served in _queues(submitter):
             pool = await _pool(submitter, served)
