@@ -17,6 +17,7 @@ class Chat(Value):
     tools: list[Json] = []
     template_kwargs: Json = {}
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 Prompt = str | list[int] | Chat
@@ -39,6 +40,14 @@ class ToolChoice(Value):
     mode: Literal["none", "auto", "required"] = "auto"
     name: str | None = None  # the one tool that must be called
     parallel: bool = True
+    allowed: list[str] | None = None  # the tools that may be called, though the prompt has all
+
+
+class Grammar(Value):
+    """What a reply must match, where that is no JSON schema."""
+
+    kind: Literal["regex", "choice", "grammar"]  # a grammar is in Lark or GBNF
+    options: list[str]  # only a choice has several
 
 
 class TextRequest(Value, tag="text"):
@@ -60,6 +69,10 @@ class TextRequest(Value, tag="text"):
     suffix: str = ""  # for diffusion: the text after the gap
     num_inference_steps: int | None = None  # for diffusion: passes over each block
     cache_salt: str = ""  # only requests with the same one share a prefix cache
+    grammar: Grammar | None = None
+    truncate_prompt_tokens: int | None = None  # keeps a prompt's last tokens; -1, all that fit
+    prompt_logprobs: int | None = None  # alternatives to report for each of a prompt's tokens
+    return_token_ids: bool = False
 
 
 class TokenizeRequest(Value, tag="tokenize"):
@@ -82,6 +95,13 @@ class Logprob(Value):
     offset: int = 0  # characters of the choice's text before this token
 
 
+class RankedToken(Value):
+    token: int
+    piece: bytes
+    logprob: float
+    rank: int | None = None  # from 1; known only among the alternatives
+
+
 class CallDelta(Value):
     """More of a tool call. The first delta of a call has its name."""
 
@@ -96,6 +116,8 @@ class Echo(Value, tag="echo"):
     choice: int
     text: str
     logprobs: list[Logprob] = []
+    tokens: list[int] = []  # with `return_token_ids`
+    ranked: list[list[RankedToken]] = []  # with `prompt_logprobs`, from the second token on
 
 
 class Delta(Value, tag="delta"):
