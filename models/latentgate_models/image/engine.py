@@ -1,7 +1,7 @@
 """The image engine. Images of one size share each model evaluation, whatever else differs."""
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 
@@ -18,10 +18,12 @@ from latentgate_models.image.io.async_output import AsyncDecoder, Events
 from latentgate_models.image.io.processor import InputProcessor, PreparedRequest, event_key
 from latentgate_models.image.sampling.clip_guidance import ClipGuidance
 from latentgate_models.image.sampling.samplers import SAMPLERS
+from latentgate_models.image.scheduler import RowId, Scheduler
 
 # The batch's limits. Past about a megapixel a larger batch costs memory and gains no speed.
 MAX_ROWS = 32
 MAX_ROW_PIXELS = 2 * 1024 * 1024
+MIN_SHARE = 1 / 8  # of the batch, for a tenant beside one that wants less
 MAX_DECODE_PIXELS = 256 * 256  # of a batch for the VAE, whose activations are at full resolution
 
 NOT_FINITE = Failed(
@@ -48,8 +50,9 @@ class ImageEngine:
         at_once = pixels // math.prod(family.sizes.native)
         self.info = ModelInfo("image", min(max(at_once, 1), MAX_ROWS), adapters=tuple(adapters))
         self._requests: dict[str, PreparedRequest] = {}
-        self._waiting: deque[tuple[PreparedRequest, int]] = deque()
-        self._rows: list[Row] = []
+        full = min(pixels, MAX_ROWS * math.prod(family.sizes.native))
+        self._scheduler = Scheduler(MAX_ROWS, pixels, math.ceil(MIN_SHARE * full))
+        self._rows: dict[RowId, Row] = {}  # those that have started, running or pre-empted
 
     @torch.inference_mode()
     def prepare(self, job: Job, log: Sequence[Event]) -> PreparedRequest:
@@ -57,34 +60,30 @@ class ImageEngine:
 
     def add(self, prepared: PreparedRequest) -> None:
         self._requests[prepared.job.id] = prepared
-        indexes = range(prepared.request.n)
-        self._waiting += [(prepared, i) for i in indexes if (Picture, i) not in prepared.logged]
+        indexes = (i for i in range(prepared.request.n) if (Picture, i) not in prepared.logged)
+        self._scheduler.add(prepared.job, indexes, math.prod(prepared.settings.size))
 
     def cancel(self, job_id: str) -> None:
-        if prepared := self._requests.pop(job_id, None):
-            self._waiting = deque(entry for entry in self._waiting if entry[0] is not prepared)
-            self._rows = [row for row in self._rows if row.prepared is not prepared]
+        if self._requests.pop(job_id, None):
+            self._scheduler.cancel(job_id)
+            self._rows = {key: row for key, row in self._rows.items() if key[0] != job_id}
 
     def room(self) -> int:
         room = self.info.capacity - len(self._requests)
         if self._async_decoder:  # on a GPU, jobs below the native size leave room for more
-            requests = [row.prepared for row in self._rows] + [
-                prepared for prepared, _ in self._waiting
-            ]
-            spare = self._pixels - sum(math.prod(prepared.settings.size) for prepared in requests)
-            fitting = spare // math.prod(self.family.sizes.native) if requests else 1
+            pending = self._scheduler.pending_pixels
+            native = math.prod(self.family.sizes.native)
+            fitting = (self._pixels - pending) // native if pending else 1
             room = max(room, min(fitting, MAX_ROWS - len(self._requests)))
         return max(room, 0)
 
     def backlogged(self) -> set[str]:
-        running = {row.prepared.job.id for row in self._rows}
-        return {each.job.tenant for each, _ in self._waiting if each.job.id not in running}
+        return self._scheduler.backlogged()
 
     @torch.inference_mode()
     def step(self) -> list[tuple[str, Event]]:
-        self._admit()
         groups = defaultdict(list)
-        for row in self._rows:
+        for row in map(self._row, self._scheduler.schedule()):
             groups[row.prepared.settings.size, row.prepared.adapter].append(row)
         events = []
         decoded = self._async_decoder.collect(wait=not groups) if self._async_decoder else ()
@@ -96,16 +95,17 @@ class ImageEngine:
                 events.append((prepared.job.id, event))
                 if isinstance(event, Failed):
                     self.cancel(prepared.job.id)
-        self._rows = [row for row in self._rows if row.state.step < row.state.steps]
+        for key in [key for key, row in self._rows.items() if row.state.step == row.state.steps]:
+            del self._rows[key]
+            self._scheduler.finish(*key)
         return events + self._finish_jobs()
 
-    def _admit(self) -> None:
-        pixels = sum(math.prod(row.prepared.settings.size) for row in self._rows)
-        while self._waiting and len(self._rows) < MAX_ROWS:
-            pixels += math.prod(self._waiting[0][0].settings.size)
-            if self._rows and pixels > self._pixels:
-                break
-            self._rows.append(Row.start(self.family, *self._waiting.popleft(), self._step_cache))
+    def _row(self, key: RowId) -> Row:
+        if key not in self._rows:
+            job_id, index = key
+            prepared = self._requests[job_id]
+            self._rows[key] = Row.start(self.family, prepared, index, self._step_cache)
+        return self._rows[key]
 
     def _advance(self, rows: list[Row]) -> Events:
         predictions = batch.denoise(self.family, self._clip_guidance, rows)
@@ -149,13 +149,11 @@ class ImageEngine:
 
     def _finish_jobs(self) -> list[tuple[str, Event]]:
         """Ends the jobs that have no image left to draw."""
-        busy = {row.prepared.job.id for row in self._rows} | {o.job.id for o, _ in self._waiting}
-        busy |= (
-            {prepared.job.id for prepared in self._async_decoder.requests()}
-            if self._async_decoder
-            else set()
-        )
-        ended = [job_id for job_id in self._requests if job_id not in busy]
+        decoding = self._async_decoder.requests() if self._async_decoder else []
+        busy = {prepared.job.id for prepared in decoding}
+        ended = [
+            each for each in self._requests if each not in self._scheduler and each not in busy
+        ]
         return [(job_id, self._requests.pop(job_id).done()) for job_id in ended]
 
 
