@@ -1,6 +1,8 @@
 """What `serve`, `gateway` and `worker` start."""
 
+import asyncio
 import logging
+import math
 import os
 import resource
 import socket
@@ -8,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from tempfile import TemporaryDirectory
+from typing import cast
 from urllib.parse import quote, urlsplit
 
 import uvicorn
@@ -127,10 +130,14 @@ def _gateway(
     registry: CollectorRegistry,
 ) -> tuple[uvicorn.Server, list[socket.socket]]:
     from latentgate.gateway.app import create_app  # workers import this module, and need no HTTP
+    from latentgate.gateway.connection import LimitedConnection
 
     def listen(port: int, flag: str) -> socket.socket:
         with _listening(settings.host, flag) as family:
-            return socket.create_server((settings.host, port), family=family, backlog=4096)
+            listener = socket.create_server((settings.host, port), family=family, backlog=4096)
+        # Were the kernel to buffer megabytes, a slow reader would look like one that has stopped.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 128 << 10)
+        return listener
 
     with suppress(ValueError):  # macOS refuses its own hard limit
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # the usual soft limit is 1024
@@ -140,11 +147,18 @@ def _gateway(
         listeners.append(listen(settings.metrics_port, "--metrics-port"))
     logger.info("listening on http://%s:%d", *listeners[0].getsockname()[:2])
     exit_on_sigterm()  # uvicorn finishes open streams and then raises the signal again
+    connection = partial(
+        LimitedConnection, client_timeout=settings.client_timeout, read_timeout=settings.job_timeout
+    )
     config = uvicorn.Config(
         create_app(settings, transport, models, needed, registry),
         log_config=None,
         access_log=False,
         backlog=4096,
-        timeout_keep_alive=75,  # outlast proxies' and clients' idle connections
+        http=cast(type[asyncio.Protocol], connection),
+        ws="none",
+        timeout_keep_alive=math.ceil(settings.client_timeout),
+        # No stream outlasts its job, so this cuts only a client that reads far behind.
+        timeout_graceful_shutdown=math.ceil(settings.job_timeout + settings.client_timeout),
     )
     return uvicorn.Server(config), listeners

@@ -43,7 +43,9 @@ class EngineSettings(Settings):
         pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
         description="auto, cpu, cuda, cuda:N or mps.",
     )
-    threads: int | None = Field(None, ge=1, description="CPU threads; by default, one a core.")
+    threads: int | None = Field(
+        None, ge=1, description="CPU threads; by default, one a core."
+    )
     kv_cache_mb: int | None = Field(
         None, ge=1, description="For a text model; by default about 1024, or a GPU's free memory."
     )
@@ -55,6 +57,9 @@ class EngineSettings(Settings):
     )
     step_tokens: int | None = Field(
         None, ge=1, description="Tokens computed in one step; by default 256, or 4096 on a GPU."
+    )
+    stall_timeout: float = Field(
+        600, ge=2, description="Seconds in one step, or preparing one job, that count as a hang."
     )
     draft_model: str | None = Field(None, description="A small text model to guess tokens ahead.")
     step_cache: float = Field(
@@ -116,6 +121,11 @@ class HttpSettings(NodeSettings):
     allow_anonymous: bool = Field(False, description="Listen beyond loopback with no key.")
     allowed_host: Names = Field([], description="With no key, a further Host name to answer to.")
     max_body_mb: int = Field(32, ge=1, description="The largest request body.")
+    client_timeout: float = Field(
+        75,  # outlasts proxies' and clients' idle connections
+        ge=1,
+        description="Seconds that a connection may be idle, or late with its headers or body.",
+    )
     max_queue: int = Field(2048, ge=1, description="Jobs that one key may have waiting on a model.")
     max_stored_mb: int | None = Field(
         None,
@@ -156,7 +166,6 @@ class GatewaySettings(HttpSettings):
 class WorkerSettings(EngineSettings, NodeSettings):
     redis_url: SecretStr = Field(description="The gateways' Redis.")
     model: str = Field(description="OWNER/NAME[@REVISION] on the hub, a folder or `demo`.")
-    stall_timeout: float = Field(600, ge=2, description="Seconds in one step before /health fails.")
 
 
 class ServeSettings(HttpSettings, EngineSettings):

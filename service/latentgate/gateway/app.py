@@ -20,6 +20,7 @@ from latentgate.gateway.api.images import routes as images
 from latentgate.gateway.json import JsonResponse
 from latentgate.gateway.metrics import GatewayMetrics
 from latentgate.gateway.middleware.auth import AuthMiddleware
+from latentgate.gateway.middleware.body import BodyMiddleware
 from latentgate.gateway.middleware.metrics import MetricsMiddleware
 from latentgate.gateway.model_registry import ModelRegistry
 from latentgate.gateway.submit import JobSubmitter
@@ -58,6 +59,7 @@ def create_app(
     for module in (chat, completions, tokenize, images, jobs, status, playground):
         app.include_router(module.router)
     errors.install(app)
+    app.add_middleware(BodyMiddleware, max_body_mb=settings.max_body_mb)
     app.add_middleware(AuthMiddleware, settings=settings)
     app.add_middleware(MetricsMiddleware, metrics=metrics)
     if settings.api_key:  # a browser never adds a bearer key by itself, so any page may try

@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, Field, model_validator
 
+from latentgate.gateway.json_limits import ValueCounter, request_counter
 from latentgate_models.contract import RequestError
 
 T = TypeVar("T")
@@ -54,6 +55,16 @@ class Body(BaseModel):
 
 
 class _JsonRequest(Request):
+    async def body(self) -> bytes:
+        if not hasattr(self, "_body"):
+            request_counter.set(counter := ValueCounter())
+            chunks = []
+            async for chunk in self.stream():
+                counter.feed(chunk)
+                chunks.append(chunk)
+            self._body = b"".join(chunks)
+        return self._body
+
     async def json(self) -> Any:
         """Stricter than Python's parser: no NaN, no half characters, at most 200 levels."""
         body = (await self.body()).removeprefix(codecs.BOM_UTF8)
@@ -74,6 +85,8 @@ class JsonRoute(APIRoute):
             if not request.headers.get("content-type", "").lower().startswith("multipart/"):
                 others = [header for header in scope["headers"] if header[0] != b"content-type"]
                 scope["headers"] = [*others, (b"content-type", b"application/json")]
-            return await handle(_JsonRequest(scope, request.receive))
+            response = await handle(_JsonRequest(scope, request.receive))
+            request.state.release_body()  # a response may take an hour, and holds only the job
+            return response
 
         return as_json

@@ -1,11 +1,11 @@
-"""API keys, host and origin checks, and the body size limit, before any route runs."""
+"""API keys, and host and origin checks, before any route runs."""
 
 from hashlib import sha256
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from latentgate.gateway.errors import error_response
 from latentgate.settings import HttpSettings
@@ -25,7 +25,7 @@ class AuthMiddleware:
     """Sets `request.state.tenant`: a digest of the caller's key, or "" where there are no keys."""
 
     def __init__(self, app: ASGIApp, settings: HttpSettings) -> None:
-        self._app, self._max_body_mb = app, settings.max_body_mb
+        self._app = app
         self._tenants = {_digest(key.get_secret_value()) for key in settings.api_key}
         self._metrics_port = settings.metrics_port
         self._hosts = {"localhost", *map(str.lower, [settings.host, *settings.allowed_host])}
@@ -33,7 +33,7 @@ class AuthMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in PROBES:
             return await self._app(scope, receive, send)
-        path, headers, received = scope["path"], Headers(scope=scope), 0
+        path, headers = scope["path"], Headers(scope=scope)
         scraped = scope["server"][1] == self._metrics_port
         try:
             if scraped and path != "/metrics":
@@ -44,18 +44,9 @@ class AuthMiddleware:
                 not self._tenants or scraped or path in PUBLIC or path.startswith(PUBLIC_FOLDERS)
             )
             scope.setdefault("state", {})["tenant"] = "" if keyless else self._tenant(headers)
-            self._check_size(int(headers.get("content-length", 0)))
         except RequestError as error:
             return await error_response(error.failure)(scope, receive, send)
-
-        async def counted() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            self._check_size(received)
-            return message
-
-        return await self._app(scope, counted, send)
+        return await self._app(scope, receive, send)
 
     def _tenant(self, headers: Headers) -> str:
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -86,7 +77,3 @@ class AuthMiddleware:
             return name in self._hosts or bool(ip_address(name))  # an address cannot be rebound
         except ValueError:
             return False
-
-    def _check_size(self, size: int) -> None:
-        if size > self._max_body_mb << 20:
-            raise RequestError(f"The body is over the limit of {self._max_body_mb} MB.", status=413)

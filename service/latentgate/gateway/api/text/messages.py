@@ -7,6 +7,7 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, field
 
 from latentgate.gateway.api.text import unsupported as unsupported_fields
 from latentgate.gateway.json import Body, Items
+from latentgate.gateway.json_limits import parse_embedded
 from latentgate_models.contract.text import Chat, Json
 
 MAX_SCHEMA_BYTES = 256 << 10
@@ -26,7 +27,7 @@ def _parsed(arguments: object) -> object:
     """
     try:
         if isinstance(arguments, str):
-            parsed = pydantic_core.from_json(arguments or "{}", allow_inf_nan=False)
+            parsed = parse_embedded(arguments or "{}")
             return parsed if isinstance(parsed, dict) else arguments
     except ValueError:
         pass
