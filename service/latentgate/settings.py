@@ -43,9 +43,7 @@ class EngineSettings(Settings):
         pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
         description="auto, cpu, cuda, cuda:N or mps.",
     )
-    threads: int | None = Field(
-        None, ge=1, description="CPU threads; by default, one a core."
-    )
+    threads: int | None = Field(None, ge=1, description="CPU threads; by default, one a core.")
     kv_cache_mb: int | None = Field(
         None, ge=1, description="For a text model; by default about 1024, or a GPU's free memory."
     )

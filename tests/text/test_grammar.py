@@ -14,12 +14,15 @@ import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llguidance import LLMatcher
 
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import ToolChoice
 from latentgate_models.loader.hub import locate
 from latentgate_models.text.inputs.tokenizer import Vocabulary
 from latentgate_models.text.outputs.grammar.constraint import constrain
+from latentgate_models.text.outputs.grammar.schema import read_parameters
+from latentgate_models.text.outputs.grammar.schema_rules import JsonRules
 from latentgate_models.text.outputs.tool_parser import LLAMA
 from tests.processes import SMOL
 
@@ -174,6 +177,21 @@ def test_as_many_tools_as_a_request_may_have(vocabulary):
     grammar.start = constrain(vocabulary, None, tools, ToolChoice("required"), LLAMA, None)
     assert {"f99_49": 49, "f99_0": "x"} in grammar
     assert {"f99_49": 48} not in grammar
+
+
+BOUNDS = st.dictionaries(
+    st.sampled_from(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]),
+    st.integers(-3, 3) | st.integers(-(10**13), 10**13) | st.floats(-1e13, 1e13),
+)
+LENGTHS = st.dictionaries(st.sampled_from(["minLength", "maxLength"]), st.integers(0, 10**6))
+
+
+@settings(max_examples=300)
+@given(BOUNDS, LENGTHS, st.sampled_from(["integer", "number", "string"]))
+def test_no_range_keeps_a_tool_from_being_called(bounds, lengths, kind):
+    rules = JsonRules()
+    start = rules.add(read_parameters(record(it={"type": kind} | bounds | lengths)))
+    assert not LLMatcher.validate_grammar(f"start: {start}\n{rules}")
 
 
 TEA = record(["on"], on={"type": "boolean"}) | {

@@ -60,6 +60,8 @@ def open_upload(data: bytes, param: str) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         message = f"{param} has more than {MAX_UPLOAD_PIXELS} pixels. Scale it down."
         raise RequestError(message, param, status=413) from None
+    except MemoryError:
+        raise
     except Exception:  # each of Pillow's decoders fails in its own way
         message = f"{param} is damaged, or is not an image. Send a whole PNG, JPEG or WebP file."
         raise RequestError(message, param) from None

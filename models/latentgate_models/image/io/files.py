@@ -17,7 +17,8 @@ SETTINGS_KEY = "latentgate"
 
 def to_pixels(image: Image.Image, size: Size) -> Tensor:
     """[3, height, width] in [-1, 1]: over white, scaled to cover `size`, and cropped to it."""
-    flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    flat = Image.new("RGB", image.size, "white")
+    flat.paste(image, mask=image)  # in place: each copy of a photo is 200 MB
     fitted = ImageOps.fit(flat, size, Image.Resampling.LANCZOS)
     return torch.from_numpy(np.array(fitted)).permute(2, 0, 1) / 127.5 - 1
 

@@ -41,7 +41,7 @@ class ChatTemplate:
         longest_first = sorted(controls, key=len, reverse=True)
         self._controls = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-    def encode(self, chat: Chat, now: int) -> list[int]:
+    def encode(self, chat: Chat, now: int, max_bytes: int = 1 << 20) -> list[int]:
         if not self._source:
             raise RequestError("This model has no chat template: use /v1/completions.", "model")
         if reserved := self._reserved & chat.template_kwargs.keys():
@@ -65,7 +65,11 @@ class ChatTemplate:
                 tokenize=False,
                 **chat.template_kwargs,
             )
+            if (size := len(text.encode())) > 2 * max_bytes:  # as by indenting deep JSON
+                raise ValueError(f"it wrote {size} bytes, over the limit of {2 * max_bytes}")
             return encode_marked_chat(self._tokenizer, text)
+        except MemoryError:
+            raise
         except Exception as error:  # a template is a program, and fails in any way it likes
             message = f"The model's chat template refused these messages: {error}"
             raise RequestError(message, "messages") from None

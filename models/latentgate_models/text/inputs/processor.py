@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from latentgate_models import budget
 from latentgate_models.contract import Done, Event, Job, RequestError, Started
 from latentgate_models.contract.text import (
     Chat,
@@ -23,12 +24,15 @@ from latentgate_models.text.inputs.chat_template import ChatTemplate
 from latentgate_models.text.inputs.tokenizer import Vocabulary
 from latentgate_models.text.outputs.choice import Choice
 from latentgate_models.text.outputs.grammar.constraint import Constraint, constrain
+from latentgate_models.text.outputs.grammar.trial import Trial, check_cost
 from latentgate_models.text.outputs.parser import OutputParser, StopMatcher, ToolCallTrigger
 from latentgate_models.text.outputs.stop_strings import StopStrings
 from latentgate_models.text.outputs.tool_parser import END_THINK, THINK
 from latentgate_models.text.sampling import Sampler
 
 MAX_TOKENIZED_BYTES = 1 << 20  # of a text for /tokenize, where no context length limits it
+MAX_BYTES_PER_TOKEN = 16  # of the context, for a longer prompt than that
+TEMPLATE_TOKENS_PER_SECOND = 25_000  # of CPU time: a tenth of the usual speed
 
 
 @dataclass
@@ -73,6 +77,9 @@ class InputProcessor:
         self.context_length, self.adapters = context_length, tuple(adapters)
         self._vocabulary, self._defaults = vocabulary, defaults
         self._template, self._special = ChatTemplate(vocabulary), add_special_tokens
+        # Tokenizing cannot be interrupted, and takes a hundred times the text's memory.
+        self._max_bytes = max(context_length * MAX_BYTES_PER_TOKEN, MAX_TOKENIZED_BYTES)
+        self._template_seconds = 1.5 + context_length / TEMPLATE_TOKENS_PER_SECOND
 
     def prepare(self, job: Job, log: Series[Event]) -> PreparedRequest:
         if isinstance(job.request, TokenizeRequest):
@@ -114,7 +121,8 @@ class InputProcessor:
 
     def _encode(self, job: Job, prompt: Prompt, special: bool, name: str) -> list[int]:
         if isinstance(prompt, Chat):
-            tokens = self._template.encode(prompt, job.created)
+            with budget.cpu_limit(self._template_seconds, "Applying the chat template", name):
+                tokens = self._template.encode(prompt, job.created, self._max_bytes)
         else:
             tokens = self._vocabulary.encode(prompt, special) if isinstance(prompt, str) else prompt
         self._vocabulary.check(tokens, name)
@@ -133,6 +141,8 @@ class InputProcessor:
         size = _size(prompt) + _size(request.suffix)
         if size > max(context * self._vocabulary.longest_piece, 1 << 16):
             raise too_long(f"the prompt's {size} bytes cannot fit. Shorten it")
+        if size > self._max_bytes:
+            raise too_long(f"the prompt's {size} bytes are over the limit of {self._max_bytes}")
         tokens = self._encode(job, prompt, self._special and request.add_special_tokens, name)
         suffix = self._encode(job, request.suffix, False, "suffix") if request.suffix else []
         given, wanted = len(tokens) + len(suffix), request.max_tokens
@@ -159,6 +169,9 @@ class InputProcessor:
             if isinstance(prompt, Chat) and request.tool_choice.mode == "none":
                 prompt = msgspec.structs.replace(prompt, tools=[])
             tokenized = self._fit(job, prompt, request, first_context)
+            if not constraint:
+                parameters = [tool["function"].get("parameters", {}) for tool in tokenized.tools]
+                check_cost(Trial(request.json_schema, parameters, len(request.prompts) * request.n))
             constraint = constraint or constrain(
                 self._vocabulary,
                 request.json_schema,
@@ -201,6 +214,7 @@ class InputProcessor:
         logprobs_from = 0 if request.echo and request.logprobs is not None else None
 
         for index in range(number * request.n, (number + 1) * request.n):
+            budget.check_cancelled()
             own = constraint.fork()
             trigger = StopMatcher(triggers, only_first=schema is not None or not call_format.marker)
             yield Choice(

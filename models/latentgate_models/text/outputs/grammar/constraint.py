@@ -2,15 +2,17 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher
 
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import Json, ToolChoice
 from latentgate_models.text.inputs.tokenizer import Vocabulary
+from latentgate_models.text.outputs.grammar.mask_budget import MaskBudget
 from latentgate_models.text.outputs.grammar.schema import (
+    LIMITS,
     SchemaError,
     cause_of,
     read_parameters,
@@ -20,8 +22,6 @@ from latentgate_models.text.outputs.grammar.schema_rules import JsonRules
 from latentgate_models.text.outputs.grammar.unique_keys import UniqueKeys
 from latentgate_models.text.outputs.tool_parser import END_THINK, THINK, ToolCallFormat
 
-# Closing an object completes a few of the parser's items for each of its members.
-LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
 NO_PARAMETERS: Json = {"properties": {}}
 
 
@@ -31,13 +31,14 @@ class Constraint:
 
     vocabulary: Vocabulary
     keys: UniqueKeys
+    budget: MaskBudget
     matcher: LLMatcher | None = None  # `None` while the text is free
     calls: LLMatcher | None = None  # takes over after a format's marker
     field: str = "response_format"
 
     def fork(self) -> "Constraint":
         matcher = self.matcher and self.matcher.deep_copy()
-        return Constraint(self.vocabulary, self.keys.fork(), matcher, self.calls, self.field)
+        return replace(self, keys=self.keys.fork(), matcher=matcher)
 
     @property
     def complete(self) -> bool:
@@ -46,9 +47,11 @@ class Constraint:
     def allowed(self) -> np.ndarray | None:
         if not self.matcher:
             return None
-        mask = np.frombuffer(self.matcher.compute_bitmask(), np.int32)
-        _check(self.matcher, self.field)
-        if forbidden := list(self.keys.forbidden(self.vocabulary, self._admits)):
+        with self.budget.one_mask(self.field):
+            mask = np.frombuffer(self.matcher.compute_bitmask(), np.int32)
+            _check(self.matcher, self.field)
+            forbidden = list(self.keys.forbidden(self.vocabulary, self._admits))
+        if forbidden:
             mask, tokens = mask.copy(), np.array(forbidden, np.int32)
             np.bitwise_and.at(mask, tokens >> 5, ~(1 << (tokens & 31)))
             if not mask.any():
@@ -89,7 +92,9 @@ def constrain(
     """`reasoning_state` says whether reasoning, left free, is "open" or "possible" at first."""
     values, options, rules = JsonRules(), [], ""
     start = {"open": THINK.encode(), "possible": b""}[reasoning_state] if reasoning_state else None
-    constraint = Constraint(vocabulary, UniqueKeys(values.untracked_keys, start))
+    constraint = Constraint(
+        vocabulary, UniqueKeys(values.untracked_keys, start), MaskBudget(vocabulary.size)
+    )
     if tools:
         rules = _call_rules(vocabulary, tools, choice, call_format, values)
         constraint.calls = _compile(vocabulary, f"start: calls\n{rules}{values}", "tools")

@@ -14,7 +14,7 @@ from itertools import combinations
 from typing import Any
 from urllib.parse import unquote
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
 from latentgate_models.contract.text import Json
 from latentgate_models.text.outputs.grammar import patterns
@@ -23,6 +23,8 @@ MAX_COMBINATIONS = 1024  # of the branches of several `anyOf`s that apply to one
 MAX_KEY_PATTERNS = 6  # in one object, where each subset of them is a kind of key
 MAX_COUNT = 1 << 24  # of items, keys or characters: no reply is long enough to pass a higher limit
 MAX_WORK = 200_000  # subschemas visited
+# Closing an object completes a few of the parser's items for each of its members.
+LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
 
 _SCHEMA, _NUMBER = (dict, bool), (int, float)
 _TYPES = {"null", "boolean", "integer", "number", "string", "array", "object"}
@@ -374,6 +376,7 @@ class _Reader:
                 if bound and (value if "max" in keyword.lower() else -value) >= 2**63 - 1:
                     continue  # the range of a machine's type, which says nothing of the value
                 plain = keyword == "enum" or (bound and isinstance(value, int))
+                plain = plain or _wide_range([{keyword: value}])
                 if plain or not (problem := _problem(_json({keyword: value}))):
                     kept.append({keyword: value})
                 elif keyword == "format":
@@ -392,7 +395,8 @@ class _Reader:
                 yield " | ".join(json.dumps(json.dumps(v, ensure_ascii=False)) for v in values)
             return
         while types:
-            problem = _problem(rule := _json({"allOf": [{"type": sorted(types)}, *kept]}))
+            rule = _json({"allOf": [{"type": sorted(types)}, *kept]})
+            problem = "" if _wide_range(kept) else _problem(rule)
             if not problem:
                 yield rule
             if not problem or "nsatisfiable" in problem:
@@ -417,6 +421,19 @@ def _type_of(value: Any) -> str:
 def _bounds(sets: list[Json], noun: str) -> tuple[int, float]:
     limits = [most for most in _each(sets, f"max{noun}") if most < MAX_COUNT]
     return max([0, *_each(sets, f"min{noun}")]), min([math.inf, *limits])
+
+
+def _wide_range(sets: list[Json]) -> bool:
+    """Whether there are only ordinary bounds, with room between them. Tools may hold thousands of
+    such ranges, and asking llguidance about one takes three times as long as compiling it."""
+    low, high = -math.inf, math.inf
+    for keyword, value in (item for keywords in sets for item in keywords.items()):
+        if type(value) not in _NUMBER or keyword == "multipleOf":
+            return False
+        if value and not 1e-3 <= abs(value) <= (1e5 if "Length" in keyword else 1e12):
+            return False
+        low, high = (low, min(high, value)) if "max" in keyword.lower() else (max(low, value), high)
+    return low + 1 < high
 
 
 def _lengths(sets: list[Json]) -> list[str]:
