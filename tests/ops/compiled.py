@@ -14,7 +14,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from latentgate_models.ops import Attention, Experts, SamplingRow, Span, StateSlots
-from latentgate_models.ops.recurrent import TimeSteps, scan_state_shape
+from latentgate_models.ops.recurrent import GatedNorm, TimeSteps, scan_state_shape
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -43,8 +43,10 @@ def recurrent(ops, groups, heads, key_dim, value_dim, delta):
     dt, decay, steps = empty(40, heads), floats(40, heads), TimeSteps(floats(heads), floats(heads))
     ops.scan_gates(dt, steps, dt if delta else None, decay, decay)
     states = floats(1, *scan_state_shape(heads, key_dim, value_dim))
-    ops.scan(k, k, v, decay[..., None], decay, delta, states, plan, v)
-    ops.gated_norm(v, v, empty(value_dim), 1e-6, True, v)
+    ops.scan(
+        k, k, v, decay[..., None], decay, delta, None if delta else floats(heads), states, plan, v
+    )
+    ops.gated_norm(v, v, GatedNorm(v[0], 1e-6, True, not delta), v)
 
 
 def launch_all():

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from latentgate_models.ops import Span, StateSlots
-from latentgate_models.ops.recurrent import TimeSteps, scan_state_shape
+from latentgate_models.ops.recurrent import GatedNorm, TimeSteps, scan_state_shape
 from tests.ops import backends
 from tests.ops.cases import assert_close, poisoned, put, randn, reference
 
@@ -77,7 +77,7 @@ def test_gated_delta_rule(ops):
     )
 
     def scan(q, k, v, dt, beta, *rest):
-        ops.scan(*(put(ops, x) for x in (q, k, v)), *gates(ops, dt, steps, beta), True, *rest)
+        ops.scan(*(put(ops, x) for x in (q, k, v)), *gates(ops, dt, steps, beta), True, None, *rest)
 
     check(ops, scan, scan_state_shape(2, 20, 70), [q, k, v, dt, beta], expected)
 
@@ -90,7 +90,7 @@ def test_delta_rule_with_a_decay_for_each_key(ops):
     expected, _ = recurrent_kimi_delta_attention(q, k, v, g, beta, None, False, True)
 
     def scan(q, k, v, g, beta, *rest):
-        ops.scan(*(put(ops, x) for x in (q, k, v)), g, beta, True, *rest)
+        ops.scan(*(put(ops, x) for x in (q, k, v)), g, beta, True, None, *rest)
 
     check(ops, scan, scan_state_shape(1, 24, 24), [q, k, v, g, beta], expected)
 
@@ -100,19 +100,27 @@ def test_mamba2_scan(ops):
 
     c, b = randn(2, 2, LENGTH, 2, 8, ops=ops)
     x, dt = randn(2, LENGTH, 4, 12, ops=ops), randn(2, LENGTH, 4, ops=ops)
-    steps = TimeSteps(-torch.rand(4), randn(4), 0.2, 1.0)
+    steps, skip = TimeSteps(-torch.rand(4), randn(4), 0.2, 1.0), randn(4)
     options = {"dt_bias": steps.bias, "dt_softplus": True, "dt_limit": steps[2:]}
-    expected = mamba2_chunk_scan(x, dt, steps.rate, b, c, chunk_size=16, **options)
+    expected = mamba2_chunk_scan(x, dt, steps.rate, b, c, chunk_size=16, D=skip, **options)
 
     def scan(c, b, x, dt, *rest):
-        ops.scan(*(put(ops, y) for y in (c, b, x)), *gates(ops, dt, steps, None), False, *rest)
+        ops.scan(
+            *(put(ops, y) for y in (c, b, x)),
+            *gates(ops, dt, steps, None),
+            False,
+            skip.to(ops.device),
+            *rest,
+        )
 
     check(ops, scan, scan_state_shape(4, 8, 12), [c, b, x, dt], expected.view(x.shape))
 
 
-@pytest.mark.parametrize("silu", [True, False])
-def test_gated_norm(ops, silu):
-    (x, gate), weight = randn(2, 3, 2, 20, ops=ops), randn(20, ops=ops)
-    out, opening = poisoned(ops, *x.shape), functional.silu(gate) if silu else gate.sigmoid()
-    ops.gated_norm(put(ops, x), put(ops, gate), put(ops, weight), 1e-3, silu, out)
-    assert_close(out, functional.rms_norm(x, [20], weight, 1e-3) * opening)
+@pytest.mark.parametrize(("silu", "gate_first"), [(True, False), (False, False), (True, True)])
+def test_gated_norm(ops, silu, gate_first):
+    (x, gate), weight = randn(2, 3, 2, 20, ops=ops), randn(2, 20, ops=ops)
+    out, factor = poisoned(ops, *x.shape), functional.silu(gate) if silu else gate.sigmoid()
+    config = GatedNorm(put(ops, weight), 1e-3, silu, gate_first)
+    ops.gated_norm(put(ops, x), put(ops, gate), config, out)
+    normed = functional.rms_norm(x * factor if gate_first else x, [20], eps=1e-3) * weight
+    assert_close(out, normed if gate_first else normed * factor)

@@ -33,6 +33,13 @@ class TimeSteps(NamedTuple):
     high: float = float("inf")
 
 
+class GatedNorm(NamedTuple):
+    weight: Tensor  # [heads, width]
+    eps: float
+    silu: bool  # or else the gate is a sigmoid
+    gate_first: bool  # or else after the norm
+
+
 def scan_state_shape(heads: int, key_dim: int, value_dim: int) -> tuple[int, ...]:
     return heads, -(-value_dim // STATE_TILE), key_dim, STATE_TILE
 
@@ -77,17 +84,16 @@ class RecurrentOps(Protocol):
         log_decay: Tensor,  # [rows, heads, 1 or key_dim] float32
         gain: Tensor,  # [rows, heads] float32
         delta: bool,
+        skip: Tensor | None,  # [heads] float32
         states: Tensor,  # [slots, *scan_state_shape]
         plan: StatePlan,
         out: Tensor,
     ) -> None:
-        """For each token, a head's S decays, then S += gain k vᵀ and out = Sᵀq: Mamba-2's scan.
+        """For each token, a head's state S decays, S += gain k vᵀ, and out = Sᵀq + skip v.
 
-        With `delta` it is the gated delta rule: v - Sᵀk takes v's place, k has length 1, and q has
-        length 1 / √key_dim.
+        That is Mamba-2's scan. With `delta` it is the gated delta rule: S += gain k (v - Sᵀk)ᵀ,
+        where k is scaled to length 1, and q to 1 / √key_dim.
         """
 
-    def gated_norm(
-        self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool, out: Tensor
-    ) -> None:
-        """The RMS norm of each of [rows, heads, width], times silu(gate) or else sigmoid(gate)."""
+    def gated_norm(self, x: Tensor, gate: Tensor, config: GatedNorm, out: Tensor) -> None:
+        """The RMS norm of each of [rows, heads, width], times the gate's activation."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentgate_models.ops.recurrent import L2_EPS, STATE_TILE, StatePlan, TimeSteps
+from latentgate_models.ops.recurrent import L2_EPS, STATE_TILE, GatedNorm, StatePlan, TimeSteps
 
 
 class ReferenceRecurrentOps:
@@ -46,6 +46,7 @@ class ReferenceRecurrentOps:
         log_decay: Tensor,
         gain: Tensor,
         delta: bool,
+        skip: Tensor | None,
         states: Tensor,
         plan: StatePlan,
         out: Tensor,
@@ -62,14 +63,17 @@ class ReferenceRecurrentOps:
                 if delta:
                     value = value - torch.einsum("htkv,hk->htv", state, k[row])
                 state = state + torch.einsum("hk,htv->htkv", k[row] * gain[row, :, None], value)
-                out[row] = torch.einsum("htkv,hk->htv", state, q[row]).flatten(1)[:, :width]
+                result = torch.einsum("htkv,hk->htv", state, q[row])
+                if skip is not None:
+                    result += skip[:, None, None] * v[row]
+                out[row] = result.flatten(1)[:, :width]
             after.copy_(state)
 
-    def gated_norm(
-        self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool, out: Tensor
-    ) -> None:
-        factor = functional.silu(gate.float()) if silu else gate.float().sigmoid()
-        out.copy_(functional.rms_norm(x.float(), weight.shape, weight.float(), eps) * factor)
+    def gated_norm(self, x: Tensor, gate: Tensor, config: GatedNorm, out: Tensor) -> None:
+        factor = functional.silu(gate.float()) if config.silu else gate.float().sigmoid()
+        before, after = (factor, 1) if config.gate_first else (1, factor)
+        normed = functional.rms_norm(x.float() * before, x.shape[-1:], eps=config.eps)
+        out.copy_(normed * config.weight * after)
 
 
 def _segments(states: Tensor, plan: StatePlan) -> Iterator[tuple[slice, Tensor, Tensor]]:

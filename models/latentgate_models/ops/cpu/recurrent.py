@@ -11,7 +11,15 @@ from latentgate_models.ops.cpu.kernels import recurrent
 from latentgate_models.ops.cpu.kernels.recurrent import CHANNELS, RUN
 from latentgate_models.ops.cpu.runtime.memory import Arena, Workspace
 from latentgate_models.ops.cpu.runtime.thread_pool import ThreadPool
-from latentgate_models.ops.recurrent import StatePlan, TimeSteps, plan_states, scan_state_shape
+from latentgate_models.ops.recurrent import (
+    GatedNorm,
+    StatePlan,
+    TimeSteps,
+    plan_states,
+    scan_state_shape,
+)
+
+NO_SKIP = torch.empty(0)
 
 
 class CpuRecurrentOps:
@@ -53,6 +61,7 @@ class CpuRecurrentOps:
         log_decay: Tensor,
         gain: Tensor,
         delta: bool,
+        skip: Tensor | None,
         states: Tensor,
         plan: StatePlan,
         out: Tensor,
@@ -61,13 +70,12 @@ class CpuRecurrentOps:
         shape = scan_state_shape(heads, key_dim, value_dim)
         assert states.shape[1:] == shape, "kernels check no bounds"
         scratch = self._workspace.array("scan", self._pool.threads, RUN, 4, key_dim)
-        arguments = q, k, v, log_decay, gain, delta, states, *plan, out, scratch
+        skip = NO_SKIP if skip is None else skip
+        arguments = q, k, v, log_decay, gain, delta, skip, states, *plan, out, scratch
         self._launch(recurrent.scan, len(plan.spans) * heads, *arguments)
 
-    def gated_norm(
-        self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool, out: Tensor
-    ) -> None:
-        self._launch(recurrent.gated_norm, len(x), x, gate, weight, eps, silu, out)
+    def gated_norm(self, x: Tensor, gate: Tensor, config: GatedNorm, out: Tensor) -> None:
+        self._launch(recurrent.gated_norm, len(x), x, gate, *config, out)
 
     def _state_plan(self, spans: Sequence[Span]) -> StatePlan | None:
         numbers, saves = plan_states(span.state for span in spans)

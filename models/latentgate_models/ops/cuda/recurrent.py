@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentgate_models.ops.recurrent import L2_EPS, STATE_TILE, StatePlan, TimeSteps
+from latentgate_models.ops.recurrent import L2_EPS, STATE_TILE, GatedNorm, StatePlan, TimeSteps
 from latentgate_models.ops.reference import ReferenceOps
 
 TOKENS, CHANNELS = 16, 64  # a convolution's tile
@@ -49,6 +49,7 @@ class CudaRecurrentOps(ReferenceOps):
         log_decay: Tensor,
         gain: Tensor,
         delta: bool,
+        skip: Tensor | None,
         states: Tensor,
         plan: StatePlan,
         out: Tensor,
@@ -56,7 +57,7 @@ class CudaRecurrentOps(ReferenceOps):
         (_, groups, key_dim), (_, heads, value_dim) = k.shape, v.shape
         strides = (step for each in (q, k, v, log_decay, out) for step in each.stride()[:2])
         _scan[len(plan.spans), heads, triton.cdiv(value_dim, COLUMNS)](
-            *(q, k, v, log_decay, gain, states, *plan, out, *strides, gain.stride(0)),
+            *(q, k, v, log_decay, gain, skip, states, *plan, out, *strides, gain.stride(0)),
             *states.stride()[:2],
             DELTA=delta,
             DECAY_STEP=int(log_decay.shape[2] > 1),
@@ -69,13 +70,15 @@ class CudaRecurrentOps(ReferenceOps):
             EPS=L2_EPS,
         )
 
-    def gated_norm(
-        self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool, out: Tensor
-    ) -> None:
+    def gated_norm(self, x: Tensor, gate: Tensor, config: GatedNorm, out: Tensor) -> None:
         rows, heads, width = x.shape
+        weight, eps, *how = config
         strides = (step for each in (x, gate, out) for step in each.stride()[:2])
-        sizes = width, triton.next_power_of_2(width)
-        _gated_norm[rows, heads](x, gate, weight, out, eps, *strides, silu, *sizes, num_warps=1)
+        _gated_norm[rows, heads](
+            *(x, gate, weight, out, eps, *strides, weight.stride(0), *how),
+            *(width, triton.next_power_of_2(width)),
+            num_warps=1 if width <= 256 else 8,
+        )
 
 
 @triton.jit
@@ -177,6 +180,7 @@ def _scan(
     v: tl.tensor,
     log_decay: tl.tensor,
     gain: tl.tensor,
+    skip: tl.tensor,
     states: tl.tensor,
     spans: tl.tensor,
     saves: tl.tensor,
@@ -221,13 +225,14 @@ def _scan(
             query = tl.load(q + row * q_row, real_keys, 0.0).to(tl.float32)
             key = tl.load(k + row * k_row, real_keys, 0.0).to(tl.float32)
             value = tl.load(v + row * v_row, real_columns, 0.0).to(tl.float32)
+            result = value * (0.0 if skip is None else tl.load(skip + head))
             state *= tl.exp(tl.load(log_decay + row * decay_row, real_keys, 0.0))[:, None]
             if DELTA:
                 query *= tl.rsqrt((tl.sum(query * query) + EPS) * KEY_DIM)
                 key *= tl.rsqrt(tl.sum(key * key) + EPS)
                 value -= tl.sum(state * key[:, None], 0)
             state += key[:, None] * (value * tl.load(gain + row * gain_row + head))[None, :]
-            tl.store(out + row * out_row, tl.sum(state * query[:, None], 0), real_columns)
+            tl.store(out + row * out_row, result + tl.sum(state * query[:, None], 0), real_columns)
         slot = tl.load(saves + 2 * save + 1).to(tl.int64)
         tl.store(place + slot * state_slot, state, real_keys[:, None])
         first = end
@@ -246,7 +251,9 @@ def _gated_norm(
     gate_head: tl.tensor,
     out_row: tl.tensor,
     out_head: tl.tensor,
+    weight_head: tl.tensor,
     SILU: tl.constexpr,
+    GATE_FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
     ALL_COLUMNS: tl.constexpr,
 ) -> None:
@@ -255,8 +262,11 @@ def _gated_norm(
     real = columns < WIDTH
     values = tl.load(x + row * x_row + head * x_head + columns, real, 0.0).to(tl.float32)
     z = tl.load(gate + row * gate_row + head * gate_head + columns, real, 0.0).to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * tl.sigmoid(z)
+    gated = values * tl.sigmoid(z)
     if SILU:
-        values *= z
-    values *= tl.load(weight + columns, real, 0.0).to(tl.float32)
-    tl.store(out + row * out_row + head * out_head + columns, values, real)
+        gated *= z
+    if GATE_FIRST:
+        values = gated
+    gated *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    gated *= tl.load(weight + head * weight_head + columns, real, 0.0).to(tl.float32)
+    tl.store(out + row * out_row + head * out_head + columns, gated, real)

@@ -101,15 +101,24 @@ def scan_gates(
 
 
 def gated_norm(
-    row: int, _: int, x: Array, gate: Array, weight: Array, eps: float, silu: int, out: Array
+    row: int,
+    _: int,
+    x: Array,
+    gate: Array,
+    weight: Array,
+    eps: float,
+    silu: int,
+    gate_first: int,
+    out: Array,
 ) -> None:
     for head in range(x.shape[1]):
         source, gates, target = x[row, head], gate[row, head], out[row, head]
-        factor = 1 / np.sqrt(_squares(source) / len(source) + eps)
         for i in range(0, len(source), LANES):
             z = load(gates, i, 0)
-            opening = z * _sigmoid(z) if silu else _sigmoid(z)
-            store(target, i, load(source, i, 0) * factor * load(weight, i, 0) * opening)
+            store(target, i, load(source, i, 0) * (z * _sigmoid(z) if silu else _sigmoid(z)))
+        factor = 1 / np.sqrt(_squares(target if gate_first else source) / len(source) + eps)
+        for i in range(0, len(source), LANES):
+            store(target, i, load(target, i, 0) * factor * load(weight[head], i, 0))
 
 
 def scan(
@@ -121,6 +130,7 @@ def scan(
     log_decay: Array,
     gain: Array,
     delta: int,
+    skip: Array,  # or empty
     states: Array,  # [slots, heads, tiles, key_dim, STATE_TILE]
     spans: Array,
     saves: Array,
@@ -129,6 +139,7 @@ def scan(
 ) -> None:
     span, head = divmod(task, v.shape[1])
     first, source, group = spans[span, 0], spans[span, 1], head // (v.shape[1] // k.shape[1])
+    own_skip = skip[head] if len(skip) else np.float32(0)
     for save in range(spans[span, 2], spans[span, 3]):
         end, slot = saves[save, 0], saves[save, 1]
         if source < 0:
@@ -148,7 +159,9 @@ def scan(
                 before = states[source, head, tile, :, within:]
                 after = states[slot, head, tile, :, within:]
                 values, results = v[rows, head, column:], out[rows, head, column:]
-                _scan_strip(tokens, values, gain[rows, head], delta, before, after, results)
+                _scan_strip(
+                    tokens, values, gain[rows, head], delta, own_skip, before, after, results
+                )
             source = slot
         first = end
 
@@ -219,7 +232,14 @@ def _add_times(a: float, x: Strip, y: Strip) -> Strip:
 
 @helper
 def _scan_strip(
-    tokens: Array, v: Array, gain: Array, delta: int, before: Array, after: Array, out: Array
+    tokens: Array,
+    v: Array,
+    gain: Array,
+    delta: int,
+    skip: float,
+    before: Array,
+    after: Array,
+    out: Array,
 ) -> None:
     zeros = splat(0), splat(0), splat(0), splat(0)
     predicted = zeros  # Sᵀk
@@ -237,7 +257,7 @@ def _scan_strip(
             load(row, 3 * LANES, 0),
         )
         update = _times(gain[t], _add_times(-1.0, predicted, values))
-        result = predicted = zeros
+        result, predicted = _times(skip, values), zeros
         for i in range(len(before)):
             if len(tokens) == 1:
                 _prefetch_strip(ahead + i * 4 * STATE_TILE)

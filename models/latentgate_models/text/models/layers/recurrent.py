@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from latentgate_models.ops import Ops, StatePlan
-from latentgate_models.ops.recurrent import TimeSteps, scan_state_shape
+from latentgate_models.ops.recurrent import GatedNorm, TimeSteps, scan_state_shape
 from latentgate_models.text.core.cache_spec import StateSpec
 from latentgate_models.text.models.layers.step import Step
 
@@ -35,7 +35,7 @@ def replace_recurrent_layers(network: nn.Module, step: Step) -> list[nn.Module]:
     for layer in layers:
         layer.forward = _Mixer(layer, step).forward
         for child in layer.children():
-            if hasattr(child, "variance_epsilon") and _activation(child) in (*SILU, "sigmoid"):
+            if _is_gated_norm(child):
                 child.forward = partial(_gated_norm, step.ops, child)
     return layers
 
@@ -59,6 +59,12 @@ def _is_supported(module: nn.Module) -> bool:
     )
 
 
+def _is_gated_norm(module: nn.Module) -> bool:
+    return hasattr(module, "variance_epsilon") and (
+        hasattr(module, "group_size") or _activation(module) in (*SILU, "sigmoid")
+    )
+
+
 class _Mixer:
     """One layer's functions. Tensors come and go in transformers' shapes, with a batch of one."""
 
@@ -71,6 +77,7 @@ class _Mixer:
             rate, bias = -self._floats(layer.A_log).exp(), self._floats(layer.dt_bias)
             limits = getattr(layer, "time_step_limit", None) or ()
             self._steps = TimeSteps(rate, bias, *map(float, limits))
+        self._skip = self._floats(layer.D) if hasattr(layer, "D") else None
         own = _own_forward(layer)
         scope = own.__globals__ | {name: getattr(self, ours) for name, ours in FUNCTIONS.items()}
         rebound = FunctionType(own.__code__, scope, None, own.__defaults__, own.__closure__)
@@ -106,7 +113,7 @@ class _Mixer:
         q, k = (_rows(each).unflatten(1, (layer.n_groups, -1)) for each in (c, b))
         v = _rows(x).unflatten(1, (layer.num_heads, -1))
         out = self._scan(q, k, v, *self._gates(_rows(dt), None), delta=False)
-        return (out + v * layer.D[:, None]).view(x.shape)
+        return out.view(x.shape)
 
     def _delta_net(self, x: Tensor) -> Tensor:
         layer = self._layer
@@ -128,7 +135,8 @@ class _Mixer:
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, gain: Tensor, delta: bool
     ) -> Tensor:
         out, shape = v.new_empty(v.shape), scan_state_shape(v.shape[1], k.shape[2], v.shape[2])
-        self._ops.scan(q, k, v, log_decay, gain, delta, *self._states(self._layer, shape), out)
+        states, plan = self._states(self._layer, shape)
+        self._ops.scan(q, k, v, log_decay, gain, delta, self._skip, states, plan, out)
         return out
 
     def _states(self, owner: nn.Module, shape: tuple[int, ...]) -> tuple[Tensor, StatePlan]:
@@ -149,9 +157,14 @@ def _rows(x: Tensor) -> Tensor:
     return x[0] if x.stride(-1) == 1 else x[0].contiguous()
 
 
-def _gated_norm(ops: Ops, norm: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
-    heads = hidden_states.shape[-2] if hidden_states.ndim > 2 else 1
-    x, z = (each.reshape(-1, heads, len(norm.weight)) for each in (hidden_states, gate))
-    out = x.new_empty(x.shape)
-    ops.gated_norm(x, z, norm.weight, norm.variance_epsilon, norm.activation in SILU, out)
-    return out.view(hidden_states.shape)
+def _gated_norm(ops: Ops, norm: Any, x: Tensor, gate: Tensor) -> Tensor:
+    """Mamba-2's gates first, and has a weight for each group. The delta rule's has one for all."""
+    if gate_first := hasattr(norm, "group_size"):
+        weight = norm.weight.view(-1, norm.group_size)
+    else:
+        weight = norm.weight.expand(x.shape[-2] if x.ndim > 2 else 1, -1)
+    config = GatedNorm(weight, norm.variance_epsilon, _activation(norm) != "sigmoid", gate_first)
+    heads, gates = (each.reshape(-1, *weight.shape) for each in (x, gate))
+    out = heads.new_empty(heads.shape)
+    ops.gated_norm(heads, gates, config, out)
+    return out.view(x.shape)
