@@ -31,6 +31,7 @@ class Span(NamedTuple):
     # These two are given for all spans of a batch, or for none.
     window_table: Sequence[int] = ()  # takes `block_table`'s place in layers with a window
     state: StateSlots | None = None
+    long_rope: bool = False  # its sequence is so long that LongRoPE takes its long frequencies
 
     def windowed(self) -> "Span":
         return self._replace(block_table=list(self.window_table), window_table=(), state=None)
@@ -61,6 +62,7 @@ class Attention:
     window: int | None = None  # a token sees this many, itself included
     soft_cap: float | None = None
     sinks: Tensor | None = None  # [heads], a further score that has no value
+    chunked: bool = False  # a token sees back only to the last multiple of `window`
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,16 @@ class Experts:
     count: int
     chosen: int  # experts for each token
     normalize: bool  # the chosen experts' weights add up to one
+
+
+class ExpertMlps(NamedTuple):
+    """Experts that some other router chooses."""
+
+    up: Weight
+    down: Weight
+    total: int  # of experts
+    columns: int  # of `up`
+    activation: Callable[[Tensor], Tensor] | None = None  # of rows of `up`'s result; else SwiGLU
 
 
 class LogitPenalties(NamedTuple):
@@ -128,6 +140,12 @@ class Ops(RecurrentOps, Protocol):
         A back end may instead repeat what it did for the same `key` before.
         """
 
+    def trace(self, key: Hashable, forward: Callable[[], Tensor]) -> Tensor:
+        """As `replay`, for a `forward` that also allocates tensors and calls torch's operations.
+
+        The result is valid until the next call.
+        """
+
     def embed(self, tokens: list[int], table: Weight) -> Tensor:
         """[tokens, depth]"""
 
@@ -163,6 +181,11 @@ class Ops(RecurrentOps, Protocol):
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
         """out += the weighted sum of each row's chosen SwiGLU experts."""
+
+    def routed_experts(
+        self, x: Tensor, chosen: Tensor, topk_weights: Tensor, mlps: ExpertMlps, out: Tensor
+    ) -> None:
+        """As `experts`, with both [rows, experts for each] given. It may overwrite `chosen`."""
 
     def sample(self, logits: Tensor, rows: Sequence[SamplingRow]) -> list[int]:
         """A token for each row, or -1 where its logits hold NaN or allow nothing."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentgate_models.ops import Attention, Batch, Experts, Logprobs, SamplingRow, Span
+from latentgate_models.ops import Attention, Batch, ExpertMlps, Experts, Logprobs, SamplingRow, Span
 from latentgate_models.ops.formats import Matrix, dequantize
 from latentgate_models.ops.recurrent import StatePlan, plan_states
 from latentgate_models.ops.reference_recurrent import ReferenceRecurrentOps
@@ -61,6 +61,9 @@ class ReferenceOps(ReferenceRecurrentOps):
     def replay(self, key: Hashable, forward: Callable[[], None]) -> None:
         forward()
 
+    def trace(self, key: Hashable, forward: Callable[[], Tensor]) -> Tensor:
+        return forward()
+
     def embed(self, tokens: list[int], table: Weight) -> Tensor:
         return table[0][tokens]
 
@@ -100,7 +103,9 @@ class ReferenceOps(ReferenceRecurrentOps):
             if config.soft_cap:
                 scores = torch.tanh(scores / config.soft_cap) * config.soft_cap
             age = batch.positions[rows, None] - torch.arange(len(slots), device=self.device)
-            scores.masked_fill_((age < 0) | (age >= (config.window or len(slots))), -torch.inf)
+            window = config.window or len(slots)
+            visible = batch.positions[rows, None] % window + 1 if config.chunked else window
+            scores.masked_fill_((age < 0) | (age >= visible), -torch.inf)
             total = scores.logsumexp(-1, keepdim=True)
             if config.sinks is not None:
                 total = total.logaddexp(config.sinks[:, None, None])
@@ -108,12 +113,16 @@ class ReferenceOps(ReferenceRecurrentOps):
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
         topk_weights, chosen = route(x, experts)
+        mlps = ExpertMlps(experts.gate_up, experts.down, experts.count, experts.gate_up[0].shape[1])
+        self.routed_experts(x, chosen, topk_weights, mlps, out)
+
+    def routed_experts(
+        self, x: Tensor, chosen: Tensor, topk_weights: Tensor, mlps: ExpertMlps, out: Tensor
+    ) -> None:
         for expert in chosen.unique().tolist():
             rows, rank = torch.where(chosen == expert)
-            inner = _swiglu(functional.linear(x[rows], experts.gate_up[0][expert]))
-            result = (
-                functional.linear(inner, experts.down[0][expert]) * topk_weights[rows, rank, None]
-            )
+            inner = (mlps.activation or _swiglu)(_expert_linear(x[rows], mlps.up, expert))
+            result = _expert_linear(inner, mlps.down, expert) * topk_weights[rows, rank, None]
             out.index_add_(0, rows, result.to(out))
 
     def sample(self, logits: Tensor, rows: Sequence[SamplingRow]) -> list[int]:
@@ -151,6 +160,11 @@ def apply_penalties(logits: Tensor, tokens: Tensor, penalty: Tensor, bias: Tenso
     """Apply `LogitPenalties` in place."""
     old = logits[tokens]
     logits[tokens] = torch.where(old > 0, old / penalty, old * penalty) + bias
+
+
+def _expert_linear(x: Tensor, weight: Weight, expert: int) -> Tensor:
+    matrices, biases = weight
+    return functional.linear(x, matrices[expert], None if biases is None else biases[expert])
 
 
 def _swiglu(gate_up: Tensor) -> Tensor:

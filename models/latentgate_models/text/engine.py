@@ -6,6 +6,7 @@ from typing import NamedTuple
 from latentgate_models.contract import Event, Job, ModelInfo, RequestError
 from latentgate_models.contract.text import TextRequest
 from latentgate_models.ops import Logprobs, SamplingRow, Span, StateSlots
+from latentgate_models.text.core.long_rope import LongRope
 from latentgate_models.text.core.scheduler import Chunk, Scheduler
 from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.inputs.processor import InputProcessor, PreparedRequest
@@ -31,13 +32,14 @@ class TextEngine:
         inputs: InputProcessor,
         scheduler: Scheduler,
         proposer: Proposer | None = None,
+        long_rope: LongRope | None = None,
     ) -> None:
         """With a runner that overlaps, the `proposer` must need no model."""
         self.info = ModelInfo(
             "text", scheduler.max_sequences, inputs.context_length, inputs.adapters
         )
         self.runner, self.inputs, self.scheduler = runner, inputs, scheduler
-        self._proposer = proposer
+        self._proposer, self._long_rope = proposer, long_rope
         self._choices: dict[Sequence, Choice] = {}  # the unfinished ones
         self._outputs = OutputProcessor(self._start, self._stop)
         self._pending: PendingSample | None = None
@@ -83,6 +85,9 @@ class TextEngine:
             rows = self._forward_ahead(pending)
         else:
             self._propose()
+            if self._long_rope:
+                for sequence in self._choices:
+                    self._long_rope.before_step(sequence, self.scheduler)
             rows = self._forward({})
         if not self._can_overlap(rows):
             while rows:
@@ -93,6 +98,8 @@ class TextEngine:
 
     def _start(self, choice: Choice) -> None:
         self._choices[choice.sequence] = choice
+        if self._long_rope:
+            self._long_rope.add(choice.sequence)
         self.scheduler.add(choice.sequence)
 
     def _stop(self, choice: Choice) -> None:
@@ -125,7 +132,8 @@ class TextEngine:
                 sequence.window_table,
                 choices[i].adapter,
             )
-            spans.append(Span(tokens, start, table, outputs, adapter, windows, state))
+            long = bool(self._long_rope and self._long_rope.is_long(sequence))
+            spans.append(Span(tokens, start, table, outputs, adapter, windows, state, long))
             if sequence.computed > len(sequence.tokens):
                 placeholders[i] = pending[sequence]
         self.runner.forward(ModelStep(spans, step.copies, placeholders))

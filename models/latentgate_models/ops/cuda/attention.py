@@ -54,6 +54,7 @@ def attention(
             ),
             *(*q.stride()[:2], *out.stride()[:2]),
             WINDOW=config.window or 0,
+            CHUNKED=config.chunked,
             CAP=float(config.soft_cap or 0),
             GROUP=group,
             TILE_HEADS=tile_heads,
@@ -120,6 +121,7 @@ def _attend(
     out_row: tl.tensor,
     out_head: tl.tensor,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     CAP: tl.constexpr,
     GROUP: tl.constexpr,
     TILE_HEADS: tl.constexpr,
@@ -171,7 +173,9 @@ def _attend(
         if WINDOW > 0 or (number + 1) * BLOCK_SIZE > start:
             age = (start + tokens)[:, None] - positions[None, :]
             seen = age >= 0
-            if WINDOW > 0:
+            if CHUNKED:
+                seen = seen & (age <= ((start + tokens) % WINDOW)[:, None])
+            elif WINDOW > 0:
                 seen = seen & (age < WINDOW)
             scores = tl.where(seen, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))

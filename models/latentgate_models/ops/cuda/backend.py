@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentgate_models.ops import Attention, Batch, Experts, Logprobs, SamplingRow, Span
+from latentgate_models.ops import Attention, Batch, ExpertMlps, Logprobs, SamplingRow, Span
 from latentgate_models.ops.cuda import attention, matmul, planning, rowwise, sampling
 from latentgate_models.ops.cuda.graph_capture import WARMUP_RUNS, CudaGraphs
 from latentgate_models.ops.cuda.memory import spare_bytes
@@ -101,8 +101,10 @@ class CudaOps(CudaRecurrentOps):
     ) -> None:
         attention.attention(q, k, v, kv_cache, batch.plan_for(config.window), config, out)
 
-    def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
-        fused_moe(x, experts, out)
+    def routed_experts(
+        self, x: Tensor, chosen: Tensor, topk_weights: Tensor, mlps: ExpertMlps, out: Tensor
+    ) -> None:
+        fused_moe(x, chosen, topk_weights, mlps, out)
 
     def sample(self, logits: Tensor, rows: Sequence[SamplingRow]) -> list[int]:
         return sampling.sample(logits, rows).tolist() if rows else []

@@ -9,20 +9,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentgate_models.ops import Experts
+from latentgate_models.ops import ExpertMlps
 from latentgate_models.ops.cuda.rowwise import TILE, swiglu
-from latentgate_models.ops.reference import route
+from latentgate_models.ops.reference import Weight
 
 
-def fused_moe(x: Tensor, experts: Experts, out: Tensor) -> None:
-    topk_weights, chosen = route(x, experts)  # each [rows, chosen]
-    pairs, count = chosen.numel(), experts.count
+def fused_moe(
+    x: Tensor, chosen: Tensor, topk_weights: Tensor, mlps: ExpertMlps, out: Tensor
+) -> None:
+    pairs, count, each = chosen.numel(), mlps.total, chosen.shape[1]
     members = x.new_empty((count, pairs), dtype=torch.int32)  # each expert's pairs come first
     sizes = x.new_empty(count, dtype=torch.int32)
     _sort_by_expert[(count,)](chosen, members, sizes, pairs, TILE)
     tile_m, tile_n = (16, 64) if pairs <= 16 * count else (64, 128)
 
-    def matmul(source: Tensor, weight: Tensor, pairs_a_row: int) -> Tensor:
+    def matmul(source: Tensor, packed: Weight, pairs_a_row: int) -> Tensor:
+        weight, bias = packed
         result = source.new_empty(pairs, columns := weight.shape[1])
         # Each expert in use may end in a tile that is not full.
         grid = pairs // tile_m + min(count, pairs), triton.cdiv(columns, tile_n)
@@ -30,13 +32,16 @@ def fused_moe(x: Tensor, experts: Experts, out: Tensor) -> None:
             *(source, weight, result, members, sizes, pairs, source.stride(0), pairs_a_row),
             *(*weight.shape, triton.next_power_of_2(count), tile_m, tile_n, 64),
         )
-        return result
+        return result if bias is None else result.add_(bias[chosen.flatten()])
 
-    gate_up = matmul(x, experts.gate_up[0], experts.chosen)
-    swiglu(gate_up, gated := gate_up.new_empty(pairs, gate_up.shape[1] // 2))
-    results, (rows, width) = matmul(gated, experts.down[0], 1), out.shape
+    gate_up = matmul(x, mlps.up, each)
+    if mlps.activation:
+        gated = mlps.activation(gate_up).contiguous()
+    else:
+        swiglu(gate_up, gated := gate_up.new_empty(pairs, gate_up.shape[1] // 2))
+    results, (rows, width) = matmul(gated, mlps.down, 1), out.shape
     grid = rows, triton.cdiv(width, TILE)
-    _weighted_sum[grid](results, topk_weights, out, out.stride(0), experts.chosen, width, TILE)
+    _weighted_sum[grid](results, topk_weights, out, out.stride(0), each, width, TILE)
 
 
 @triton.jit(do_not_specialize=["pairs"])

@@ -24,6 +24,8 @@ class OpaqueSpec:
     """A state that the layer keeps itself, for each state slot. It can only move forward, which
     rules out prefix caching and speculative decoding."""
 
+    token_bytes: int = 0  # by which it grows
+
 
 CacheSpec = AttentionSpec | StateSpec | OpaqueSpec
 
