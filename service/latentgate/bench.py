@@ -57,7 +57,7 @@ class Target:
         self.url = self.url.rstrip("/").removesuffix("/v1")
         if not self.model:
             listed = json.load(self._open("models"))["data"]
-            self.model = next(each["id"] for each in listed if each.get("kind") != "image")
+            self.model = next(each["id"] for each in listed if each.get("kind") in ("text", None))
 
     def measure(self, workload: Workload, words: Iterator[str]) -> float:
         def passage(length: int) -> str:

@@ -21,7 +21,7 @@ class DitOps(CpuOps):
         return torch.from_numpy(self._workspace.array(name, *shape))
 
     def modulate(self, x: Tensor, shift: Tensor, gain: Tensor, out: Tensor) -> None:
-        self._launch(dit.modulate, _tiles(x), x, shift, gain, out)
+        self._launch(dit.modulate, _tiles(x), x, shift, gain, 1e-6, out)
 
     def add_gated(self, change: Tensor, gate: Tensor, x: Tensor) -> None:
         self._launch(dit.add_gated, _tiles(x), change, gate, x)

@@ -9,7 +9,9 @@ from latentgate_models.ops.cpu.vector import LANES, Array, fma, load, scale, spl
 TOKEN_TILE = 16  # tokens of one task
 
 
-def modulate(task: int, _: int, x: Array, shift: Array, gain: Array, out: Array) -> None:
+def modulate(
+    task: int, _: int, x: Array, shift: Array, gain: Array, eps: float, out: Array
+) -> None:
     """adaLN: out = layer_norm(x) (1 + gain) + shift, for [images, tokens, width]."""
     image, tile = divmod(task, -(-x.shape[1] // TOKEN_TILE))
     width, shifts, gains = x.shape[2], shift[image], gain[image]
@@ -21,7 +23,7 @@ def modulate(task: int, _: int, x: Array, shift: Array, gain: Array, out: Array)
         for i in range(0, width, LANES):
             centred = load(source, i, mean) - mean
             squares = fma(centred, centred, squares)
-        factor = 1 / np.sqrt(total(squares) / width + 1e-6)
+        factor = 1 / np.sqrt(total(squares) / width + eps)
         for i in range(0, width, LANES):
             normed = (load(source, i, 0) - mean) * factor
             store(target, i, fma(normed, load(gains, i, 0) + 1, load(shifts, i, 0)))

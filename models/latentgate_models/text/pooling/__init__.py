@@ -1,0 +1,1 @@
+"""Pooling models: embeddings and reranking scores, as sentence-transformers computes them."""

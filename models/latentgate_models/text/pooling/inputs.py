@@ -1,0 +1,154 @@
+"""Turns a request's texts into token ids, within the model's length."""
+
+import re
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import Any, NamedTuple
+
+from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
+
+from latentgate_models.contract import LoadError, RequestError
+from latentgate_models.contract.pooling import EmbedRequest, RerankRequest
+from latentgate_models.text.pooling.config import PoolingConfig
+
+CHARACTERS_PER_TOKEN = 64  # no more of a text than this is tokenized, for each token that fits
+
+
+class Input(NamedTuple):
+    tokens: list[int]
+    types: list[int] | None = None  # which of a pair each token belongs to
+    prompt: int = 0  # leading tokens that are the checkpoint's prompt
+
+
+@dataclass
+class PoolingTokenizer:
+    config: PoolingConfig
+    positions: int  # that the network has
+    vocabulary: int
+    _lock: Lock = field(default_factory=Lock)  # truncation is state of the tokenizer
+
+    def __post_init__(self) -> None:
+        folder, options = self.config.transformer.folder, self.config.transformer.options
+        self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers made one up
+            raise LoadError(f"{folder} has no tokenizer files")
+        self.length = min(
+            options.get("max_seq_length") or tokenizer.model_max_length, self.positions
+        )
+        self._lower = options.get("do_lower_case", False)
+        self._messages = options.get("modality_config", {}).get("message")
+        self._template_options = options.get("processing_kwargs", {}).get("chat_template", {})
+        added = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
+        self._controls = re.compile("|".join(map(re.escape, added)) or "(?!)")
+        [marked] = self._encode([("a",)], "", None)
+        bare = tokenizer("a", add_special_tokens=False)["input_ids"]
+        start = (
+            marked.tokens.index(bare[0]) if bare[0] in marked.tokens and not self._messages else -1
+        )
+        self._ends = (
+            (marked.tokens[:start], marked.tokens[start + len(bare) :]) if start >= 0 else ([], [])
+        )
+
+    def encode(self, request: EmbedRequest | RerankRequest) -> list[Input]:
+        limit = self.length if request.truncate in (None, -1) else request.truncate
+        shortest = self._tokenizer.num_special_tokens_to_add(pair=True) + 2
+        if not shortest <= limit <= self.length:
+            message = f"`truncate_prompt_tokens` is -1, or from {shortest} to {self.length}."
+            raise RequestError(message, "truncate_prompt_tokens")
+        cut = None if request.truncate is None else limit
+        if isinstance(request, RerankRequest):
+            name, pairs = "documents", [(request.query, each) for each in request.documents]
+            inputs = self._encode(pairs, self.config.default_prompt, cut)
+        else:
+            name, prompt = "input", self._prompt(request.prompt_name)
+            texts = [(each,) for each in request.inputs if isinstance(each, str)]
+            encoded = iter(self._encode(texts, prompt, cut) if texts else [])
+            inputs = [
+                next(encoded) if isinstance(each, str) else self._given(each, request, cut)
+                for each in request.inputs
+            ]
+        for i, each in enumerate(inputs):
+            if not each.tokens:
+                raise RequestError(f"`{name}[{i}]` is empty.", name)
+            if len(each.tokens) > limit:
+                raise self._too_long(f"`{name}[{i}]` has {len(each.tokens)}", name)
+        return inputs
+
+    def _prompt(self, name: str | None) -> str:
+        if name is None:
+            return self.config.default_prompt
+        if name not in self.config.prompts:
+            message = f"This model's prompts are {list(self.config.prompts)}."
+            raise RequestError(message, "prompt_name")
+        return self.config.prompts[name]
+
+    def _given(self, tokens: list[int], request: EmbedRequest, cut: int | None) -> Input:
+        first, last = self._ends
+        end = len(tokens) - len(last)
+        if tokens[: len(first)] != first or tokens[end:] != last or max(tokens) >= self.vocabulary:
+            raise RequestError(
+                "These token ids are not what this model's tokenizer gives, with its special "
+                "tokens. Send text: in LangChain, set `check_embedding_ctx_length=False`.",
+                "input",
+            )
+        if request.prompt_name:
+            raise RequestError("`prompt_name` needs text, not token ids.", "prompt_name")
+        return Input(tokens[: min(end, cut - len(last))] + last if cut else tokens)
+
+    def _encode(self, inputs: list[tuple[str, ...]], prompt: str, cut: int | None) -> list[Input]:
+        """Each input is one text or a pair."""
+        most = self.length * CHARACTERS_PER_TOKEN
+        if not cut and (longest := max(len(text) for each in inputs for text in each)) > most:
+            raise self._too_long(f"an input has {longest} characters", None)
+        inputs = [tuple(text[:most] for text in each) for each in inputs]
+        if self._messages:
+            return [self._through_template(each, prompt, cut) for each in inputs]
+        firsts, *seconds = zip(*inputs, strict=True)
+        encoded = self._tokenize([prompt + text for text in firsts], *seconds, cut=cut)
+        skipped = 0
+        if prompt:
+            [alone] = self._tokenize([prompt], cut=None)["input_ids"]
+            skipped = len(alone) - (alone[-1] in self._tokenizer.all_special_ids)
+        types = encoded.get("token_type_ids") or [None] * len(inputs)
+        return [Input(*each, skipped) for each in zip(encoded["input_ids"], types, strict=True)]
+
+    def _tokenize(self, *columns: Any, cut: int | None) -> Any:
+        texts = ([text.lower() if self._lower else text for text in each] for each in columns)
+        options = {"truncation": bool(cut), "max_length": cut, "return_attention_mask": False}
+        with self._lock:
+            return self._tokenizer(*texts, **options, verbose=False)
+
+    def _through_template(self, texts: tuple[str, ...], prompt: str, cut: int | None) -> Input:
+        """Truncation shortens the longest text, and leaves the template's own ending."""
+        roles = ["query", "document"] if texts[1:] else ["user"]
+        while True:
+            turns = [("system", prompt)] * bool(prompt) + list(zip(roles, texts, strict=True))
+            messages = [{"role": role, "content": self._content(text)} for role, text in turns]
+            with self._lock:
+                rendered = self._tokenizer.apply_chat_template(
+                    messages, tokenize=False, **self._template_options
+                )
+                tokens = encode_marked_chat(self._tokenizer, rendered)
+                longest = max(texts, key=len)
+                if not cut or len(tokens) <= cut or not longest:
+                    return Input(tokens)
+                own = self._tokenizer(
+                    longest, add_special_tokens=False, return_offsets_mapping=True
+                )
+            offsets = own["offset_mapping"]
+            end = offsets[max(len(offsets) - (len(tokens) - cut), 0)][0]
+            texts = tuple(text[:end] if text is longest else text for text in texts)
+
+    def _content(self, text: str) -> object:
+        marked = mark_control_tokens(text, self._controls)
+        flat = self._messages.get("format") == "flat"
+        return marked if flat else [{"type": "text", "text": marked}]
+
+    def _too_long(self, problem: str, name: str | None) -> RequestError:
+        return RequestError(
+            f"This model's maximum context length is {self.length} tokens, but {problem}. "
+            "Shorten it, or set `truncate_prompt_tokens` to -1.",
+            name,
+            "context_length_exceeded",
+        )
