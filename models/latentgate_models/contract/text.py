@@ -130,3 +130,4 @@ class Delta(Value, tag="delta"):
     calls: list[CallDelta] = []
     logprob: Logprob | None = None
     finish: FinishReason | None = None
+    stop: str | None = None  # the stop string that finished it

@@ -15,8 +15,10 @@ from latentgate import allocator
 from latentgate.broker.gateway_client import GatewayClient
 from latentgate.broker.transport import Transport
 from latentgate.gateway import errors, playground
-from latentgate.gateway.api import chat, completions, jobs, status, tokenize
+from latentgate.gateway.api import chat, completions, jobs, pooling, status, tokenize
+from latentgate.gateway.api.anthropic import routes as anthropic
 from latentgate.gateway.api.images import routes as images
+from latentgate.gateway.api.responses import routes as responses
 from latentgate.gateway.json import JsonResponse
 from latentgate.gateway.metrics import GatewayMetrics
 from latentgate.gateway.middleware.auth import AuthMiddleware
@@ -56,7 +58,18 @@ def create_app(
     )
     app.state.submitter = JobSubmitter(settings, broker, ModelRegistry(broker, models), metrics)
     app.state.needed = needed
-    for module in (chat, completions, tokenize, images, jobs, status, playground):
+    for module in (
+        chat,
+        completions,
+        responses,
+        anthropic,
+        tokenize,
+        pooling,
+        images,
+        jobs,
+        status,
+        playground,
+    ):
         app.include_router(module.router)
     errors.install(app)
     app.add_middleware(BodyMiddleware, max_body_mb=settings.max_body_mb)

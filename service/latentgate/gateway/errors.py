@@ -1,12 +1,13 @@
-"""Every failure leaves as OpenAI's error body."""
+"""Every failure leaves as OpenAI's error body or, on Anthropic's paths, as that API's."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 from typing_extensions import TypedDict
 
 from latentgate.broker.transport import UnavailableError
@@ -15,6 +16,8 @@ from latentgate_models.contract import Failed, RequestError
 
 UNAVAILABLE = Failed(503, "The job queue is not answering. Try again shortly.", code="unavailable")
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+ANTHROPIC_PATH = "/v1/messages"
+ANTHROPIC_TYPES = TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
@@ -47,32 +50,44 @@ def error_body(failure: Failed) -> ErrorBody:
     }
 
 
-def error_response(failure: Failed, headers: Mapping[str, str] | None = None) -> JsonResponse:
-    headers = {**HEADERS.get(failure.status, {}), **(headers or {})}
-    return JsonResponse(error_body(failure), failure.status, headers)
+def anthropic_error(failure: Failed) -> dict[str, Any]:
+    usual = "api_error" if failure.status >= 500 else "invalid_request_error"
+    error = {"type": ANTHROPIC_TYPES.get(failure.status, usual), "message": failure.message}
+    return {"type": "error", "error": error}
+
+
+class ErrorResponse(Response):
+    def __init__(self, failure: Failed, headers: Mapping[str, str] | None = None) -> None:
+        self._failure, self.background = failure, None
+        self._own_headers = {**HEADERS.get(failure.status, {}), **(headers or {})}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        render = anthropic_error if scope["path"].startswith(ANTHROPIC_PATH) else error_body
+        response = JsonResponse(render(self._failure), self._failure.status, self._own_headers)
+        await response(scope, receive, send)
 
 
 def install(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
-    async def refused(_: Request, error: RequestError) -> JsonResponse:
-        return error_response(error.failure)
+    async def refused(_: Request, error: RequestError) -> Response:
+        return ErrorResponse(error.failure)
 
     @app.exception_handler(UnavailableError)
-    async def unavailable(_: Request, error: UnavailableError) -> JsonResponse:
-        return error_response(UNAVAILABLE)
+    async def unavailable(_: Request, error: UnavailableError) -> Response:
+        return ErrorResponse(UNAVAILABLE)
 
     @app.exception_handler(HTTPException)
-    async def unrouted(request: Request, error: HTTPException) -> JsonResponse:
+    async def unrouted(request: Request, error: HTTPException) -> Response:
         if isinstance(error.__cause__, RequestError):  # raised while FastAPI read the body
-            return error_response(error.__cause__.failure)
+            return ErrorResponse(error.__cause__.failure)
         message = (
             f"{request.method} {request.scope['path']}: {error.detail}. See /docs for the API."
         )
-        return error_response(Failed(error.status_code, message), error.headers)
+        return ErrorResponse(Failed(error.status_code, message), error.headers)
 
     @app.exception_handler(RequestValidationError)
     @app.exception_handler(ValidationError)
-    async def invalid(_: Request, error: RequestValidationError | ValidationError) -> JsonResponse:
+    async def invalid(_: Request, error: RequestValidationError | ValidationError) -> Response:
         # A union reports each of its members. The one that was meant got furthest or, failing
         # that, objects to more than the input's type.
         worst = max(error.errors(), key=lambda e: (len(e["loc"]), not e["type"].endswith("_type")))
@@ -85,6 +100,6 @@ def install(app: FastAPI) -> None:
         if worst["type"] == "unsupported":
             field = f"{field}.{worst['ctx']['field']}".lstrip(".")
             message = f"`{field}` is not supported: {worst['msg']}."
-            return error_response(Failed(400, message, field))
+            return ErrorResponse(Failed(400, message, field))
         cause = worst["msg"].removeprefix("Value error, ")
-        return error_response(Failed(400, f"{field or 'The body'}: {cause}.", field or None))
+        return ErrorResponse(Failed(400, f"{field or 'The body'}: {cause}.", field or None))

@@ -1,10 +1,12 @@
 """The base of every endpoint's response formatter."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import ClassVar
 
 import msgspec
 
-from latentgate_models.contract import Event, Job
+from latentgate.gateway.errors import error_body
+from latentgate_models.contract import Event, Failed, Job
 from latentgate_models.contract.value import Value
 
 
@@ -15,12 +17,22 @@ class Frame(msgspec.Struct):
     name: str | None = None
 
 
+FrameStream = Callable[[Event], Iterable[Frame]]  # is given a log's events in order
+
+
 class ResponseFormatter(Value):
     """An endpoint's format, with the request's options for it.
 
     It is stored with the job and keeps no state, so any gateway can present any part of any log.
     Its `job` has only the request's numbers and names: lists, files and long strings are empty.
     """
+
+    stateful: ClassVar[bool] = False  # its stream must see the log from the start, even to resume
+
+    def stream(self, job: Job) -> FrameStream:
+        return lambda event: (
+            [Frame(error_body(event))] if isinstance(event, Failed) else self.frames(job, event)
+        )
 
     def frames(self, job: Job, event: Event) -> Iterator[Frame]:
         """What a stream sends for one event other than `Failed`."""

@@ -1,7 +1,7 @@
 """Responses made from a job's log: as one body, or as server-sent events."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,8 +11,8 @@ from starlette.types import Receive, Scope, Send
 
 from latentgate.broker.gateway_client import PAGE, GatewayClient, Subscription
 from latentgate.broker.transport import UnavailableError
-from latentgate.gateway.errors import error_body, error_response
-from latentgate.gateway.formatter import Frame, ResponseFormatter
+from latentgate.gateway.errors import ErrorResponse
+from latentgate.gateway.formatter import FrameStream, ResponseFormatter
 from latentgate.gateway.json import JsonResponse
 from latentgate_models.contract import Event, Failed, Job, Last
 
@@ -53,7 +53,7 @@ class JobResponse(Response):
     background: None = None  # FastAPI reads it
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        after = self.resume[0] - 1 if self.resume else 0
+        after = self.resume[0] - 1 if self.resume and not self.formatter.stateful else 0
         with self.broker.subscribe(self.job.id, after) as subscription:
             write = self._stream if self.stream else self._send_full
             async with asyncio.TaskGroup() as group:
@@ -83,7 +83,7 @@ class JobResponse(Response):
             log += await self._next_events(subscription)
         headers = {"x-request-id": self.job.id}
         if isinstance(log[-1], Failed):
-            response = error_response(log[-1], headers)
+            response: Response = ErrorResponse(log[-1], headers)
         else:
             response = JsonResponse(
                 await build_full_body(self.formatter, self.job, log), headers=headers
@@ -93,16 +93,16 @@ class JobResponse(Response):
     async def _stream(
         self, subscription: Subscription, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        number = subscription.cursor
+        number, frames = subscription.cursor, self.formatter.stream(self.job)
         # The headers wait for the worker's validation, so that a bad request gets a real status.
         events = [] if self.resume else await self._next_events(subscription)
         if events and isinstance(events[0], Failed):
-            refusal = error_response(events[0], {"x-request-id": self.job.id})
+            refusal = ErrorResponse(events[0], {"x-request-id": self.job.id})
             return await refusal(scope, receive, send)
         headers = [*SSE_HEADERS, (b"x-request-id", self.job.id.encode())]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         while True:
-            body = self._encode(events, number + 1)
+            body = self._encode(frames, events, number + 1)
             number += len(events)
             more = not has_ended(events)
             await send(
@@ -112,15 +112,11 @@ class JobResponse(Response):
                 return None
             events = await self._next_events(subscription)
 
-    def _encode(self, events: list[Event], first: int) -> bytes:
+    def _encode(self, frames: FrameStream, events: list[Event], first: int) -> bytes:
         """`first` is the first event's number."""
         lines, seen = [], self.resume or (0, 0)
         for number, event in enumerate(events, first):
-            if isinstance(event, Failed):
-                frames: Iterable[Frame] = [Frame(error_body(event))]
-            else:
-                frames = self.formatter.frames(self.job, event)
-            for part, frame in enumerate(frames, 1):
+            for part, frame in enumerate(frames(event), 1):
                 if (number, part) > seen:
                     data = frame.data
                     text = data.encode() if isinstance(data, str) else msgspec.json.encode(data)

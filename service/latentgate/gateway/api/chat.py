@@ -1,7 +1,6 @@
 """`/v1/chat/completions`: its request body, its response formatter and its route."""
 
 from collections.abc import Iterator, Sequence
-from hashlib import sha256
 from typing import Literal, NotRequired, cast
 
 import msgspec
@@ -14,6 +13,7 @@ from latentgate.gateway.api.text.body import EXAMPLE_MODEL, Count, TextBody
 from latentgate.gateway.api.text.formatting import (
     Envelope,
     by_choice,
+    call_id,
     closing_frames,
     envelope,
     token_text,
@@ -166,8 +166,7 @@ def _message(job: Job, deltas: Sequence[Delta]) -> ResponseMessage:
             )
             call["function"]["arguments"] += part.arguments
             if part.name is not None:
-                digest = sha256(f"{job.id} {delta.choice} {part.index}".encode()).hexdigest()
-                call["id"], call["type"] = f"call_{digest[:24]}", "function"
+                call["id"], call["type"] = call_id(job, delta.choice, part.index), "function"
                 call["function"]["name"] = part.name
     message: ResponseMessage = {"content": text} if text else {}
     if reasoning:

@@ -7,10 +7,13 @@ from fastapi import APIRouter, Header, Response
 
 from latentgate.broker import wire
 from latentgate.broker.gateway_client import CANCELLED
+from latentgate.gateway.api.anthropic.formatter import MessageFormatter
 from latentgate.gateway.api.chat import ChatFormatter
 from latentgate.gateway.api.completions import CompletionFormatter
 from latentgate.gateway.api.images.formatter import ImageFormatter
 from latentgate.gateway.api.pooling import EmbeddingFormatter, RerankFormatter
+from latentgate.gateway.api.responses.formatter import ResponsesFormatter
+from latentgate.gateway.api.text.translation import TokenCountFormatter
 from latentgate.gateway.api.tokenize import TokenizeFormatter
 from latentgate.gateway.errors import error_body
 from latentgate.gateway.formatter import ResponseFormatter
@@ -27,6 +30,9 @@ _FORMATTER = msgspec.json.Decoder(
     | ImageFormatter
     | EmbeddingFormatter
     | RerankFormatter
+    | ResponsesFormatter
+    | MessageFormatter
+    | TokenCountFormatter
 )
 
 
@@ -36,7 +42,7 @@ class _Owned(msgspec.Struct):
     tenant: str = ""
 
 
-async def _find(submitter: JobSubmitter, job_id: str) -> tuple[Job, ResponseFormatter]:
+async def find_job(submitter: JobSubmitter, job_id: str) -> tuple[Job, ResponseFormatter] | None:
     found = await submitter.broker.find(job_id)
     if found and msgspec.json.decode(found[0], type=_Owned).tenant == submitter.tenant:
         try:
@@ -44,6 +50,12 @@ async def _find(submitter: JobSubmitter, job_id: str) -> tuple[Job, ResponseForm
         except msgspec.DecodeError as error:
             message = f"This gateway is older than the job, and cannot present it: {error}."
             raise RequestError(f"{message} Try again.", status=503) from None
+    return None
+
+
+async def _find(submitter: JobSubmitter, job_id: str) -> tuple[Job, ResponseFormatter]:
+    if found := await find_job(submitter, job_id):
+        return found
     raise RequestError("There is no such job. It may have expired.", "id", "job_not_found", 404)
 
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from latentgate.gateway.errors import error_response
+from latentgate.gateway.errors import ErrorResponse
 from latentgate.settings import HttpSettings
 from latentgate_models.contract import RequestError
 
@@ -45,17 +45,17 @@ class AuthMiddleware:
             )
             scope.setdefault("state", {})["tenant"] = "" if keyless else self._tenant(headers)
         except RequestError as error:
-            return await error_response(error.failure)(scope, receive, send)
+            return await ErrorResponse(error.failure)(scope, receive, send)
         return await self._app(scope, receive, send)
 
     def _tenant(self, headers: Headers) -> str:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        tenant = _digest(key.strip())  # comparing digests leaks no timing of a key
-        if scheme.lower() != "bearer" or tenant not in self._tenants:
-            raise RequestError(
-                "Send a valid key as `Authorization: Bearer KEY`.", None, "invalid_api_key", 401
-            )
-        return tenant
+        for each in key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""):
+            tenant = _digest(each.strip())  # comparing digests leaks no timing of a key
+            if each and tenant in self._tenants:
+                return tenant
+        message = "Send a valid key as `Authorization: Bearer KEY`, or in `x-api-key`."
+        raise RequestError(message, None, "invalid_api_key", 401)
 
     def _refuse_other_sites(self, headers: Headers) -> None:
         """With no key, any web page could call us: from its origin, or by rebinding its name."""

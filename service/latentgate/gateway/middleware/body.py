@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from latentgate.gateway.errors import error_response
+from latentgate.gateway.errors import ErrorResponse
 from latentgate_models.contract import Failed, RequestError
 
 SMALL = 256 << 10  # bytes of a body that are read without waiting
@@ -43,7 +43,7 @@ class BodyMiddleware:
             return await self._app(scope, receive, send)
         size, received = int(Headers(scope=scope).get("content-length", self._most)), 0
         if size > self._most:
-            return await error_response(self._too_large)(scope, receive, send)
+            return await ErrorResponse(self._too_large)(scope, receive, send)
         state = scope.setdefault("state", {})
 
         async def limited() -> Message:

@@ -3,6 +3,7 @@ each choice, so streamed and unstreamed text cannot differ."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from hashlib import sha256
 from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
@@ -58,6 +59,10 @@ def closing_frames(job: Job, kind: str, done: Done, include_usage: bool) -> Iter
     if include_usage:
         yield Frame(envelope(job, kind, [], done))
     yield Frame("[DONE]")
+
+
+def call_id(job: Job, choice: int, index: int) -> str:
+    return "call_" + sha256(f"{job.id} {choice} {index}".encode()).hexdigest()[:24]
 
 
 def token_text(piece: bytes) -> str:
