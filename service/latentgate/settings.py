@@ -64,8 +64,9 @@ class EngineSettings(Settings):
         0, ge=0, le=1, description="Lossy: how far a DiT's input may drift while it reuses a step."
     )
     speculate: bool = Field(True, description="Check guessed tokens ahead; the output is the same.")
-    quantize: Literal["none", "int8", "bf16"] = Field(
-        "none", description="Lossy, for text on a CPU: `int8` weights, or `bf16` arithmetic."
+    quantize: Literal["auto", "none", "bf16", "int8", "int4", "fp8"] = Field(
+        "auto",
+        description="`auto` is the checkpoint's precision, `none` float32; the others round.",
     )
     lora: Names = Field(
         [], description="NAME=PATH of an adapter; with several models, NAME=PATH=MODEL. Repeatable."

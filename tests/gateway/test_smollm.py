@@ -23,7 +23,7 @@ def redis(module_cluster):
 
 @pytest.fixture(scope="module")
 def workers(module_cluster, redis):
-    return [module_cluster.worker(redis.url, SMOL)]
+    return [module_cluster.worker(redis.url, SMOL, "--quantize", "none")]
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +188,7 @@ def test_the_worker_dies_inside_a_document(module_cluster, redis, server, worker
     chunks = list(islice(stream, 12))
     workers[0].kill()
     eventually(lambda: server.metric("latentgate_jobs", state="running") == 1)
-    module_cluster.worker(redis.url, SMOL)
+    module_cluster.worker(redis.url, SMOL, "--quantize", "none")
     choices = [chunk.choices[0] for chunk in [*chunks, *stream]]
     texts = ["".join(c.delta.content or "" for c in choices if c.index == i) for i in (0, 1)]
     assert texts == expected

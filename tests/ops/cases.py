@@ -50,7 +50,7 @@ def assert_close(ours, expected):
 
 
 def linear(ops, x, weight, bias=None, start=None):
-    out = poisoned(ops, len(x), len(weight)) if start is None else put(ops, start)
+    out = poisoned(ops, len(x), weight.shape[0]) if start is None else put(ops, start)
     ops.linear(put(ops, x), ops.pack(weight, bias), out, add=start is not None)
     return out
 

@@ -57,22 +57,11 @@ def test_a_row_has_the_same_bits_in_any_batch(ops, depth):
         assert torch.equal(linear(ops, x[7 : 7 + count], weight), together[7 : 7 + count])
 
 
-@pytest.mark.parametrize("depth", [256, 258, 580, 3072])
-def test_deep_matmuls_keep_float32_precision_at_any_scale(depth):
-    """With AVX-512, these use Winograd's inner product."""
-    x, weight = torch.randn(21, depth), torch.randn(70, depth)
-    x[1, 5], x[2], x[3], weight[1, 4], weight[2] = 3000, x[2].abs(), 0, 100, 0
-    x *= torch.logspace(-8, 8, 21)[:, None]
-    weight = (weight * torch.logspace(-6, 3, 70)[:, None]).bfloat16()
-    error = linear(cpu, x, weight) - x.double() @ weight.double().T
-    assert (error.abs() <= 3e-6 * x.norm(dim=1)[:, None] * weight.float().norm(dim=1) + 1e-12).all()
-
-
 @pytest.mark.parametrize("depth", [24, 576])
 def test_weights_keep_their_precision_and_serve_as_an_embedding(depth):
     weight = torch.randn(70, depth).bfloat16()
     packed = cpu.pack(weight)
-    assert packed.panels.dtype == torch.bfloat16
+    assert packed.parts[0].weights.dtype == torch.bfloat16
     assert torch.equal(cpu.embed([69, 0, 33], packed), weight[[69, 0, 33]].float())
 
 
@@ -100,13 +89,6 @@ def test_bf16_is_refused_without_its_instructions(monkeypatch):
     monkeypatch.setattr(backend, "HAS_BF16", False)
     with pytest.raises(LoadError, match="needs a CPU with AVX-512 BF16"):
         CpuOps(2, "bf16")
-
-
-def test_int8_weights_are_within_half_a_step():
-    ops, weight = CpuOps(threads=2, quantize="int8"), torch.randn(70, 24) * torch.rand(70, 1)
-    half_step = weight.abs().amax(1, keepdim=True) / 254 + 1e-6
-    assert ((linear(ops, torch.eye(24), weight).T - weight).abs() <= half_step).all()
-    assert ((ops.embed(list(range(70)), ops.pack(weight)) - weight).abs() <= half_step).all()
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "config"), ATTENTIONS)

@@ -88,8 +88,8 @@ def _ops(settings: EngineSettings, memory_fraction: float) -> "Ops":
         from latentgate_models.ops.cpu.backend import CpuOps
 
         return CpuOps(settings.threads, settings.quantize)
-    if settings.quantize == "int8":
-        raise LoadError("--quantize int8 is for CPUs: leave it out, or use --device cpu")
+    if settings.quantize in ("int8", "int4", "fp8"):
+        raise LoadError(f"--quantize {settings.quantize} is for CPUs: leave it out")
     if device == "mps":
         from latentgate_models.ops.reference import ReferenceOps
 

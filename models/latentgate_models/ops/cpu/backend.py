@@ -1,7 +1,6 @@
 """The operations, as calls of the kernels."""
 
 import math
-import os
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
@@ -10,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latentgate_models.cgroup import usable_cores
 from latentgate_models.contract import LoadError
 from latentgate_models.ops import Attention, Batch, Experts, Logprobs, SamplingRow, Span
-from latentgate_models.ops.cpu.kernels import attention, matmul, moe, rowwise, sampling
+from latentgate_models.ops.cpu.kernels import attention, matmul, moe, quantized, rowwise, sampling
 from latentgate_models.ops.cpu.kernels.attention import (
     KV_TILE,
     KV_TILE_BLOCKS,
@@ -20,6 +20,7 @@ from latentgate_models.ops.cpu.kernels.attention import (
     SHARED_PREFIX_ROWS,
 )
 from latentgate_models.ops.cpu.packing import PAIRS, Packed, pack
+from latentgate_models.ops.cpu.quantized.packing import QuantizedPanels
 from latentgate_models.ops.cpu.recurrent import CpuRecurrentOps
 from latentgate_models.ops.cpu.runtime.compiler import Argument
 from latentgate_models.ops.cpu.runtime.memory import Arena, Workspace
@@ -27,13 +28,15 @@ from latentgate_models.ops.cpu.runtime.program import Program
 from latentgate_models.ops.cpu.runtime.thread_pool import ThreadPool
 from latentgate_models.ops.cpu.tile import PANEL, TILE_ROWS
 from latentgate_models.ops.cpu.vector import HAS_BF16, LANES
-from latentgate_models.ops.formats import Matrix, dequantize
+from latentgate_models.ops.formats import Matrix
+from latentgate_models.ops.rounding import Precision
 
 TASK_ROWS = 128  # of one task: they stay in the L2 cache while panels stream past
 PROGRAMS = 128  # recordings that are kept
 GAP = 64  # rows between two threads' scratch, or each one's prefetcher would take the other's lines
-QUANTIZED = {"none": None, "int8": torch.int8, "bf16": PAIRS}
 NO_FLOATS, NO_INTS = np.empty(0, np.float32), np.empty(0, np.int32)
+
+Rows = Tensor | np.ndarray
 
 
 class Plan(NamedTuple):
@@ -42,34 +45,35 @@ class Plan(NamedTuple):
     block_tables: np.ndarray  # the spans' block block_tables, end to end
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class CpuOps(CpuRecurrentOps):
     block_size = PANEL
     dtype, device = torch.float32, torch.device("cpu")
 
-    def __init__(self, threads: int | None = None, quantize: str = "none") -> None:
-        """`int8` rounds the weights. `bf16` rounds both factors of matmuls, and the KV cache."""
+    def __init__(self, threads: int | None = None, quantize: Precision = "none") -> None:
         if quantize == "bf16" and not HAS_BF16:
             raise LoadError("--quantize bf16 needs a CPU with AVX-512 BF16: leave it out")
         self._pool = _thread_pool(threads or usable_cores())
-        self._quantized = QUANTIZED[quantize]
+        self._precision = quantize
+        self._rounded = 0  # by how many the weights that round their rows outnumber the others
         self._weights = Arena()
         self._programs: dict[Hashable, Program] = {}
         self._workspace = Workspace(moved=self._programs.clear)
         self._recording: Program | None = None
 
     def pack(self, weight: Matrix, bias: Tensor | None = None, exact: bool = False) -> Packed:
-        return pack(dequantize(weight), bias, None if exact else self._quantized, self._weights)
+        packed = pack(weight, bias, "none" if exact else self._precision, self._weights)
+        if not exact:
+            self._rounded += math.prod(weight.shape) * (1 if packed.parts[0].rounds_rows else -1)
+        return packed
 
     def cache_bytes(self) -> int:
         return 1 << 30
 
     def kv_cache(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
+        """It follows most of the weights so far, so that a draft model has no say."""
+        narrow = self._precision == "bf16" or (HAS_BF16 and self._rounded > 0)
         width = math.ceil(head_dim / PANEL) * PANEL
-        lines, dtype = (width // 2, PAIRS) if self._quantized == PAIRS else (width, torch.float32)
+        lines, dtype = (width // 2, PAIRS) if narrow else (width, torch.float32)
         blocks = Arena().zeros((layers, count, kv_heads, 2, lines, PANEL), dtype)
         return blocks.zero_()  # taking the memory now keeps page faults out of the first prompts
 
@@ -140,7 +144,7 @@ class CpuOps(CpuRecurrentOps):
         self._launch(rowwise.norm, x.shape[0], x, weight, eps, out)
 
     def linear(self, x: Tensor, weight: Packed, out: Tensor, add: bool = False) -> None:
-        narrow = weight.panels.shape[1] < self._pool.threads  # then its rows are split instead
+        narrow = out.shape[1] <= (self._pool.threads - 1) * PANEL  # then its rows are split instead
         self._grouped_matmul(
             x,
             _row_groups(x.shape[0], 2 * TILE_ROWS if narrow else TASK_ROWS),
@@ -244,24 +248,41 @@ class CpuOps(CpuRecurrentOps):
         return self._workspace.array("vocabulary", self._pool.threads, 2, logits.shape[1])
 
     def _grouped_matmul(
-        self, x: Tensor | np.ndarray, groups: np.ndarray, weight: Packed, out: Argument, add: bool
+        self, x: Rows, groups: np.ndarray, weight: Packed, out: Rows, add: bool
     ) -> None:
-        panels, affine, _, balanced = weight
-        (_, count, lines, _), terms = panels.shape, None
-        if panels.dtype == PAIRS:
-            source, (x, _) = x, self._operands(x.shape[0], lines, np.int32)
-            self._launch(matmul.narrow, len(x), source, x)
-        elif balanced:
-            source, (x, terms) = x, self._operands(x.shape[0], lines, np.float32)
-            self._launch(matmul.balance, len(x), source, x, terms)
-        self._launch(matmul.linear, len(groups) * count, x, terms, groups, panels, affine, out, add)
+        for weights, bias, columns in weight.parts:
+            tasks, target = (
+                len(groups) * bias.shape[1],
+                out[:, columns] if weight.parts[1:] else out,
+            )
+            if isinstance(weights, QuantizedPanels):
+                operands = weights.layout, self._quantized_rows(x, groups, weights), groups
+                self._launch(quantized.linear, tasks, *operands, weights.panels, bias, target, add)
+            else:
+                rows = self._narrow(x, weights.shape[2]) if weights.dtype == PAIRS else x
+                self._launch(matmul.linear, tasks, rows, groups, weights, bias, target, add)
 
-    def _operands(self, rows: int, lines: int, dtype: type) -> tuple[np.ndarray, np.ndarray]:
+    def _quantized_rows(self, x: Rows, groups: np.ndarray, weights: QuantizedPanels) -> np.ndarray:
+        layout, rows = weights.layout, x.shape[0]
+        if weights.order is not None:
+            source, x = x, self._workspace.array("reordered", *x.shape)
+            self._launch(quantized.reorder, rows, source, groups, weights.order, x)
+        words = weights.panels.shape[2] * weights.chunks * layout.row_words()
+        if layout.code == "fp8":
+            return self._narrow(x, words, np.int32 if HAS_BF16 else np.float32)
+        out = self._operands(rows, words, np.int32)
+        self._launch(quantized.to_int8, rows, (layout.group,), x, weights.kernel_zero, out)
+        return out
+
+    def _narrow(self, x: Rows, words: int, dtype: type = np.int32) -> np.ndarray:
+        out = self._operands(x.shape[0], words, dtype)
+        self._launch(matmul.narrow, len(out), x, out)
+        return out
+
+    def _operands(self, rows: int, words: int, dtype: type) -> np.ndarray:
         """Room for a matmul's rows, and a margin that spreads them over the cache's sets."""
-        both = self._workspace.array(
-            f"operands of {dtype.__name__}", rows, lines + LANES, dtype=dtype
-        )
-        return both[:, :lines], both[:, lines:]
+        name = f"operands of {dtype.__name__}"
+        return self._workspace.array(name, rows, words + LANES, dtype=dtype)[:, :words]
 
     def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Argument) -> None:
         program = self._recording or Program()

@@ -1,65 +1,105 @@
-"""Lays weights out as the panels that `linear` reads."""
+"""Lays weights out as the panels that `linear` reads, in the precision that was asked for."""
 
+import logging
 import math
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from llvmlite import binding
 from torch import Tensor
 from torch.nn.functional import pad
 
-from latentgate_models.ops.cpu.kernels.matmul import TINY
+from latentgate_models.ops.cpu.quantized.packing import QuantizedPanels, pack_quantized
 from latentgate_models.ops.cpu.runtime.memory import Arena
 from latentgate_models.ops.cpu.tile import PANEL
-from latentgate_models.ops.cpu.vector import LANES
+from latentgate_models.ops.cpu.vector import HAS_BF16
+from latentgate_models.ops.formats import Matrix, Quantized, dequantize, parts_of
+from latentgate_models.ops.rounding import Precision, round_weight
+
+logger = logging.getLogger(__name__)
 
 PAIRS = torch.int32  # each holds two bfloat16 numbers that are neighbours in depth
-# It pays only where adders have pipes of their own. Intel's share the multipliers'.
-WINOGRAD = LANES == 16 and binding.get_host_cpu_name().startswith("znver")
-DEEP = 256  # in a shallower matmul, balancing the rows costs more than it saves
 SLICE = 32 * PANEL  # columns packed at once, so that temporaries stay small
 
 
+class Part(NamedTuple):
+    """Consecutive columns of one format."""
+
+    weights: Tensor | QuantizedPanels  # plain ones: [experts, panels, depth or pairs of it, PANEL]
+    bias: Tensor  # [experts, panels, PANEL]
+    columns: slice
+
+    @property
+    def rounds_rows(self) -> bool:
+        """Whether what it multiplies has less than float32's precision."""
+        return isinstance(self.weights, QuantizedPanels) or self.weights.dtype == PAIRS
+
+    def read(self, chosen: np.ndarray, depth: int) -> Tensor:
+        if isinstance(self.weights, QuantizedPanels):
+            return self.weights.columns(chosen, depth)
+        panel, column = map(torch.from_numpy, np.divmod(chosen, PANEL))
+        rows = self.weights[0, panel, :, column].contiguous()
+        return (rows.view(torch.bfloat16)[:, :depth] if rows.dtype == PAIRS else rows).float()
+
+
 class Packed(NamedTuple):
-    panels: Tensor  # [experts, panels, depth or pairs of it, PANEL]
-    affine: Tensor  # [experts, panels, (scale, bias, correction), PANEL]
+    parts: list[Part]
     depth: int
-    balanced: bool  # for Winograd's inner product; see `kernels.matmul`
 
     def columns(self, chosen: list[int]) -> Tensor:
         """The first expert's, in float32: [chosen, depth]."""
-        panel, column = map(torch.from_numpy, np.divmod(np.array(chosen, np.int64), PANEL))
-        rows = self.panels[0, panel, :, column]
-        if rows.dtype == PAIRS:
-            rows = rows.contiguous().view(torch.bfloat16)[:, : self.depth]
-        return rows * self.affine[0, panel, :1, column]
+        wanted, rows = np.array(chosen, np.int64), torch.empty(len(chosen), self.depth)
+        if not all(0 <= column < self.parts[-1].columns.stop for column in chosen):
+            raise IndexError("the table has no such token")
+        for part in self.parts:
+            own = (part.columns.start <= wanted) & (wanted < part.columns.stop)
+            if own.any():
+                rows.numpy()[own] = part.read(wanted[own] - part.columns.start, self.depth).numpy()
+        return rows
 
 
-def pack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None, arena: Arena) -> Packed:
-    """With no `dtype`, the weights keep their precision."""
-    weight = weight.detach().reshape(-1, *weight.shape[-2:])
+def pack(weight: Matrix, bias: Tensor | None, precision: Precision, arena: Arena) -> Packed:
+    parts, end, experts = [], 0, math.prod(weight.shape[:-2])
+    for part in parts_of(weight):
+        count = part.shape[-2]
+        columns, end = slice(end, end + count), end + count
+        biases = torch.zeros(experts, math.ceil(count / PANEL) * PANEL)
+        biases[:, :count] = 0 if bias is None else bias.detach()[..., columns]
+        parts.append(
+            Part(_panels(part, precision, arena), biases.view(experts, -1, PANEL), columns)
+        )
+    return Packed(parts, weight.shape[-1])
+
+
+def _panels(
+    weight: Tensor | Quantized, precision: Precision, arena: Arena
+) -> Tensor | QuantizedPanels:
+    weight = round_weight(weight, precision)
+    if isinstance(weight, Quantized) and precision != "none":
+        if packed := pack_quantized(weight, arena):
+            return packed
+        _report_widening(weight.code, weight.block)
+    plain = dequantize(weight).detach()
+    dtype = plain.dtype if plain.dtype in (torch.bfloat16, torch.float16) else torch.float32
+    if precision == "bf16" or (precision != "none" and dtype == torch.bfloat16 and HAS_BF16):
+        dtype = PAIRS
+    return _plain_panels(plain.reshape(-1, *plain.shape[-2:]), dtype, arena)
+
+
+def _plain_panels(weight: Tensor, dtype: torch.dtype, arena: Arena) -> Tensor:
     experts, columns, depth = weight.shape
-    if not dtype:
-        dtype = weight.dtype if weight.dtype in (torch.bfloat16, torch.float16) else torch.float32
-    balanced = WINOGRAD and dtype == torch.bfloat16 and depth >= DEEP and depth % 4 == 0
     count, lines = math.ceil(columns / PANEL), math.ceil(depth / 2) if dtype == PAIRS else depth
     panels = arena.zeros((experts, count, lines, PANEL), dtype)
-    affine = torch.zeros(experts, count * PANEL, 3)
-    affine[:, :, 0], affine[:, :columns, 1] = 1, 0 if bias is None else bias.detach()
     for start in range(0, columns, SLICE):
         part = weight[:, start : start + SLICE]
         part = pad(part, (0, 0, 0, -part.shape[1] % PANEL))
-        scales, _, correction = affine[:, start : start + SLICE].split(1, -1)
-        if dtype == torch.int8:  # symmetric
-            scales[:] = part.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / 127
-            part = (part / scales).round()
-        elif dtype == PAIRS:
+        if dtype == PAIRS:
             part = pad(part.bfloat16(), (0, depth % 2)).contiguous().view(PAIRS)
-        elif balanced:  # by a power of two, which loses nothing
-            part = part.float()
-            scales[:] = (part.norm(dim=-1, keepdim=True) / depth**0.5 + TINY).log2().floor().exp2()
-            part /= scales
-            correction[:] = (part[..., ::4] * part[..., 1::4]).sum(-1, keepdim=True)
         panels[:, start // PANEL : (start + SLICE) // PANEL] = part.unflatten(1, (-1, PANEL)).mT
-    return Packed(panels, affine.unflatten(1, (-1, PANEL)).mT.contiguous(), depth, balanced)
+    return panels
+
+
+@cache
+def _report_widening(code: str, block: int) -> None:
+    logger.warning("%s weights in blocks of %d have no kernel: widened to float32", code, block)

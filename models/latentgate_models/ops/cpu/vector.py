@@ -19,17 +19,18 @@ Array = Any  # as Numba sees it
 Vector = Any
 
 # Numba's own setting can name a lesser CPU than the host's.
-_FEATURES = numba.config.CPU_FEATURES
-if _FEATURES is None:
-    _FEATURES = binding.get_host_cpu_features().flatten()
-LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx2" in _FEATURES else 4
+FEATURES = numba.config.CPU_FEATURES
+if FEATURES is None:
+    FEATURES = binding.get_host_cpu_features().flatten()
+LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx2" in FEATURES else 4
 REGISTERS = 32 if LANES == 16 or binding.get_process_triple().startswith(("aarch", "arm")) else 16
-HAS_BF16 = "+avx512bf16" in _FEATURES
+HAS_BF16 = "+avx512bf16" in FEATURES
 
 I16, I32, I64, FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
 INFINITY, LOG2_E = np.float32(np.inf), np.float32(np.log2(np.e))
 PAIRS = types.int32
+BFLOAT16, FLOAT16 = types.uint16, types.int16  # Numba has no 16-bit floats
 
 # For a kernel's helpers. Kernels allocate nothing, so arrays need no reference counts.
 helper = partial(
@@ -55,9 +56,9 @@ def call(b: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> i
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
 
 
-def broadcast(b: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
-    empty = ir.VectorType(scalar.type, LANES)(None)
-    return b.shuffle_vector(b.insert_element(empty, scalar, I32(0)), empty, WORDS([0] * LANES))
+def broadcast(b: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Value:
+    empty, first = ir.VectorType(scalar.type, lanes)(None), ir.VectorType(I32, lanes)(None)
+    return b.shuffle_vector(b.insert_element(empty, scalar, I32(0)), empty, first)
 
 
 def emit_fma(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:

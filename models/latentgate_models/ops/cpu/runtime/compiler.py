@@ -1,7 +1,8 @@
 """Compiles a kernel for its arguments' types, behind one C signature, and caches it on disk.
 
 A kernel is `kernel(task, thread, *arguments)`. Its arguments are tensors, numbers or None, and
-reach it as an array of 64-bit words, so that a whole forward pass can be a table of numbers.
+reach it as an array of 64-bit words, so that a whole forward pass can be a table of numbers. A
+tuple is a constant: the kernel is compiled for it, and intrinsics read it as their type's `value`.
 """
 
 import ast
@@ -20,17 +21,32 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, models, register_model
 from numba.np.arrayobj import populate_array
 
 from latentgate_models.ops.cpu.runtime.disk_cache import cached_on_disk
-from latentgate_models.ops.cpu.tile import ELEMENTS
-from latentgate_models.ops.cpu.vector import I64, helper
+from latentgate_models.ops.cpu.vector import BFLOAT16, FLOAT16, I64, helper
 
-Argument = torch.Tensor | np.ndarray | int | float | None
+Argument = torch.Tensor | np.ndarray | int | float | tuple[Any, ...] | None
 Kind = tuple[Any, int]  # element type and number of axes; (int, 0) and (float, 0) are scalars
 
 _NUMPY = {np.dtype(np.float32): torch.float32, np.dtype(np.int32): torch.int32}
+_ELEMENTS = {
+    torch.bfloat16: BFLOAT16,
+    torch.float16: FLOAT16,
+    torch.float32: types.float32,
+    torch.uint8: types.uint8,
+    torch.int32: types.int32,
+}
+
+
+class _Constant(types.Dummy):
+    def __init__(self, value: tuple[Any, ...]) -> None:
+        super().__init__(repr(value))
+        self.value = value
+
+
+register_model(_Constant)(models.OpaqueModel)
 
 
 def encode(argument: Argument) -> tuple[Kind, tuple[int, ...]]:
@@ -42,6 +58,8 @@ def encode(argument: Argument) -> tuple[Kind, tuple[int, ...]]:
     if isinstance(argument, np.ndarray):
         words = argument.ctypes.data, *argument.shape, *argument.strides
         return (_NUMPY[argument.dtype], argument.ndim), words
+    if isinstance(argument, tuple):
+        return (argument, 0), ()
     if isinstance(argument, float):
         return (float, 0), struct.unpack("q", struct.pack("d", argument))
     return ((None, 0), ()) if argument is None else ((int, 0), (argument,))
@@ -50,7 +68,8 @@ def encode(argument: Argument) -> tuple[Kind, tuple[int, ...]]:
 def _decoder(kinds: tuple[Kind, ...]) -> Any:
     scalars = {int: types.int64, float: types.float64, None: types.none}
     members: list[Any] = [
-        types.Array(ELEMENTS[e], axes, "A") if axes else scalars[e] for e, axes in kinds
+        types.Array(_ELEMENTS[e], axes, "A") if axes else scalars.get(e) or _Constant(e)
+        for e, axes in kinds
     ]
 
     def generate(context: Any, b: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> Any:
@@ -64,7 +83,7 @@ def _decoder(kinds: tuple[Kind, ...]) -> Any:
                 shape, strides = ([next(words) for _ in range(member.ndim)] for _ in range(2))
                 size = I64(member.dtype.bitwidth // 8)
                 decoded.append(populate_array(array, data, shape, strides, size, None)._getvalue())
-            elif member == types.none:
+            elif isinstance(member, types.Dummy):
                 decoded.append(context.get_dummy_value())
             else:
                 decoded.append(b.bitcast(next(words), context.get_value_type(member)))

@@ -16,7 +16,10 @@ from numba.core import caching
 
 logger = logging.getLogger(__name__)
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+_HERE = Path(__file__).parent
+_SOURCES = b"".join(
+    (_HERE / f"{name}.py").read_bytes() for name in ("compiler", "thread_pool", "../vector")
+)
 
 
 class _CheckedFiles(caching.IndexDataCacheFile):
@@ -53,7 +56,10 @@ def cached_on_disk() -> Iterator[bool]:
 
 @cache
 def _folder() -> str:
-    """Numba checks only a function's own file, so all of `ops.cpu` names the folder."""
+    """Numba checks only a function's own file, so what all compiled code uses names the folder.
+
+    A kernel's own sources are in its name, so a change to one compiles no other again.
+    """
     try:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "latentgate"
         folder = Path(numba.config.CACHE_DIR or home) / sha256(_SOURCES).hexdigest()[:16]

@@ -1,0 +1,66 @@
+"""Rounds activations to int8. Each group of a row has its own scale, so no row affects another.
+
+The scale is a power of two, which costs the matmul nothing to apply. The float32 `origin` is
+1.5 · 2²³ times the scale, so a unit in its last place is the scale. Integer products are added to
+its bits, and subtracting it as a float leaves their sum, converted and scaled.
+
+A group's words are its codes; the bits to start from, which allow for the weights' zero point;
+the origin; and the sum of the group's rounded values, which the weights' mins multiply.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from latentgate_models.ops.cpu.quantized.instructions import I8, constant
+from latentgate_models.ops.cpu.vector import FLOAT, I32, I64, broadcast, call
+
+START, ORIGIN, SUM = range(3)  # the words after the codes
+SMALLEST, LARGEST = 40, 220  # exponent fields of a scale; past the second, the result is NaN
+
+
+def _round_group(b: ir.IRBuilder, x: ir.Value, zero: ir.Value, out: ir.Value) -> None:
+    count = x.type.count
+    words = ir.VectorType(I32, count)
+    sizes = b.and_(b.bitcast(x, words), words([0x7FFFFFFF] * count))  # NaN is the largest
+    top = call(b, f"llvm.vector.reduce.umax.v{count}i32", I32, sizes)
+    # The least power of two that leaves the largest size below 127.5.
+    exponent = b.sub(b.lshr(b.add(top, I32(0x10000)), I32(23)), I32(6))
+    exponent = call(b, "llvm.smax.i32", I32, exponent, I32(SMALLEST))
+    scale_bits = b.shl(exponent, I32(23))
+    inverse = b.bitcast(b.sub(I32(254 << 23), scale_bits), FLOAT)
+    shifted = b.fadd(b.fmul(x, broadcast(b, inverse, count)), constant(x, 3 << 22))
+    codes = b.sub(b.bitcast(shifted, words), words([0x4B400000] * count))
+    total = call(b, f"llvm.vector.reduce.add.v{count}i32", I32, codes)
+    origin = b.add(scale_bits, I32(23 << 23 | 1 << 22))
+    narrow = b.trunc(codes, ir.VectorType(I8, count))
+    b.store(narrow, b.bitcast(out, narrow.type.as_pointer()), align=4)
+    for place, word in {
+        START: b.sub(origin, b.mul(total, zero)),
+        ORIGIN: b.select(b.icmp_signed(">", exponent, I32(LARGEST)), I32(-1), origin),
+        SUM: b.bitcast(b.fmul(b.sitofp(total, FLOAT), b.bitcast(scale_bits, FLOAT)), I32),
+    }.items():
+        b.store(word, b.gep(out, [I64(count // 4 + place)]))
+
+
+@intrinsic
+def round_row(_: Any, size: Any, row: Any, zero: Any, out: Any) -> Any:
+    """Fills `out` with groups of a constant `size`, as if zeros followed the row."""
+    [group] = size.value
+    floats, words = ir.VectorType(FLOAT, group), I64(group // 4 + 3)
+
+    def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> None:
+        source = context.make_array(row)(context, b, values[1])
+        target = context.make_array(out)(context, b, values[3])
+        with cgutils.for_range(b, b.udiv(b.extract_value(target.shape, 0), words)) as loop:
+            at = b.mul(loop.index, I64(group))
+            left = broadcast(b, b.trunc(b.sub(b.extract_value(source.shape, 0), at), I32), group)
+            inside = b.icmp_signed("<", left.type(list(range(group))), left)
+            address = b.bitcast(b.gep(source.data, [at]), floats.as_pointer())
+            name = f"llvm.masked.load.v{group}f32.p0"
+            x = call(b, name, floats, address, I32(4), inside, floats(None))
+            _round_group(b, x, values[2], b.gep(target.data, [b.mul(loop.index, words)]))
+
+    return types.void(size, row, types.int32, out), generate

@@ -1,0 +1,161 @@
+"""The CPU's kernels on quantized weights, against a float64 product of the unpacked ones."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from llvmlite import binding, ir
+from torch.nn.functional import pad
+
+from latentgate_models.ops import Experts
+from latentgate_models.ops.cpu.backend import CpuOps
+from latentgate_models.ops.cpu.quantized.instructions import dot_bytes, look_up
+from latentgate_models.ops.cpu.vector import HAS_BF16
+from latentgate_models.ops.formats import concatenate, dequantize, stack
+from tests.ops.cases import linear, moe_inputs, reference
+from tests.ops.quantized import FORMATS, random_weight
+
+ops = CpuOps(2, "auto")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def rounded(x, weight):
+    """The rows as the kernels are meant to round them."""
+    if weight.code == "fp8":
+        return x.bfloat16() if HAS_BF16 else x
+    depth = x.shape[1]
+    order = torch.arange(depth) if weight.order is None else weight.order
+    size = 32 if weight.subscales is None else depth // weight.subscales.shape[-1]
+    groups = pad(x[:, order], (0, -depth % size)).unflatten(1, (-1, size)).double()
+    scales = (groups.abs().amax(-1, keepdim=True) / 127.5 + 1e-30).log2().floor().add(1).exp2()
+    return ((groups / scales).round() * scales).flatten(1)[:, order.argsort()]
+
+
+def check_product(weight, rows):
+    columns, depth = weight.shape
+    x = torch.randn(rows, depth) * torch.logspace(-6, 6, rows)[:, None]
+    x[1, 5], x[2], x[3] = 3000, x[2].abs(), 0
+    plain, ours = weight.dequantize().double(), linear(ops, x, weight)
+    error = ours - rounded(x, weight).double() @ plain.T
+    assert (error.abs() <= 2e-6 * x.norm(dim=1)[:, None] * plain.norm(dim=1)).all()
+    assert torch.equal(
+        ops.embed([columns - 1, 0, 33], ops.pack(weight)), plain[[-1, 0, 33]].float()
+    )
+    return x, ours
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_only_rows_are_rounded_and_the_same_in_any_batch(name):
+    weight = random_weight(name, 70, 512)
+    x, together = check_product(weight, 150)
+    for count in range(1, 14):
+        assert torch.equal(linear(ops, x[7 : 7 + count], weight), together[7 : 7 + count])
+    stored = ops.pack(weight).parts[0].weights.panels[0, 0]
+    assert stored.nbytes * 8 / ops.block_size / 512 <= weight.bits + 1.1
+
+
+@pytest.mark.parametrize(("name", "depth"), [("FP8", 200), ("AWQ", 40), ("AWQ", 300)])
+def test_a_last_block_may_be_short(name, depth):
+    check_product(random_weight(name, 40, depth), 9)
+
+
+def test_the_largest_products_do_not_saturate():
+    weight = random_weight("Q8_0", 2, 32)
+    weight.codes[0], weight.codes[1] = 0, 255
+    x = torch.tensor([[127.0] * 32, [-127.0] * 32])
+    torch.testing.assert_close(linear(ops, x, weight), x @ weight.dequantize().T)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_what_is_not_finite_spoils_its_own_row_alone(bad):
+    x = torch.randn(3, 256)
+    x[1, 77] = bad
+    finite = linear(ops, x, random_weight("Q4_K", 8, 256)).isfinite()
+    assert finite.tolist() == [[True] * 8, [False] * 8, [True] * 8]
+
+
+def test_fused_parts_keep_their_formats():
+    parts = [random_weight(name, 20, 256) for name in ("Q4_K", "Q4_K", "Q6_K", "desc_act")]
+    parts += random_weight("desc_act", 20, 256), torch.randn(20, 256)
+    fused, x = concatenate(parts), torch.randn(5, 256)
+    bias, start = torch.randn(120), torch.randn(5, 120)
+    assert len(fused.parts) == 5
+    apart = torch.cat([linear(ops, x, part) for part in parts], 1)
+    assert torch.equal(linear(ops, x, fused, bias, start), start + (apart + bias))
+    assert torch.equal(ops.embed([119, 41, 3], ops.pack(fused)), dequantize(fused)[[119, 41, 3]])
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "desc_act"])
+def test_experts(name):
+    x, start, (router, *_) = moe_inputs(40, 256)
+    gate_up, down = (stack([random_weight(name, n, 256) for _ in range(5)]) for n in (512, 256))
+
+    def run(ops, rows):
+        out, weights = torch.zeros_like(start[rows]), map(ops.pack, (router, gate_up, down))
+        ops.experts(x[rows], Experts(*weights, 5, 3, True), out)
+        return out
+
+    ours, expected = run(ops, slice(None)), run(reference, slice(None))
+    assert ((ours - expected).norm(dim=1) < 0.05 * expected.norm(dim=1)).all()
+    assert torch.equal(run(ops, slice(9, 10)), ours[9:10])
+
+
+def test_none_and_exact_and_odd_groups_compute_in_float32(caplog):
+    weight, x, out = random_weight("Q8_0", 8, 96), torch.randn(3, 96), torch.empty(3, 8)
+    expected = x @ weight.dequantize().T
+    ops.linear(x, ops.pack(weight, exact=True), out)
+    torch.testing.assert_close([out, linear(CpuOps(2, "none"), x, weight)], [expected] * 2)
+    odd = replace(weight, block=40)
+    torch.testing.assert_close(linear(ops, x, odd), x @ odd.dequantize().T)
+    assert "int8 weights in blocks of 40 have no kernel" in caplog.text
+
+
+@pytest.mark.parametrize(("precision", "error"), [("int8", 0.006), ("int4", 0.085), ("fp8", 0.03)])
+def test_rounding_at_load(precision, error):
+    rounding, weight = (
+        CpuOps(2, precision),
+        torch.randn(600, 256) * torch.logspace(-9, 3, 600)[:, None],
+    )
+    weight[1], weight[2] = 0, weight[2].abs()
+    held = rounding.embed(list(range(600)), rounding.pack(weight))
+    assert not held[1].any()
+    assert error / 2 < ((held - weight).norm(dim=1) / weight.norm(dim=1)).nanmean() < error
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="needs a CPU with AVX-512 BF16")
+def test_the_kv_cache_follows_the_larger_model():
+    for large, small, size in (
+        (torch.float16, torch.bfloat16, 4),
+        (torch.bfloat16, torch.float32, 2),
+    ):
+        own = CpuOps(2, "auto")
+        own.pack(torch.ones(64, 64, dtype=large))
+        own.pack(torch.ones(8, 8, dtype=small))
+        assert own.kv_cache(1, 1, 1, 64).nbytes == size * 2 * 64 * own.block_size
+
+
+@pytest.mark.parametrize(
+    ("triple", "extension", "lanes", "expected"),
+    [
+        ("aarch64-linux-gnu", "dotprod", 4, ["sdot", "tbl"]),
+        ("x86_64-linux-gnu", "avxvnni", 8, ["vpdpbusd", "vpshufb"]),
+        ("x86_64-linux-gnu", "avx512bw", 16, ["vpmaddubsw", "vpshufb"]),
+    ],
+)
+def test_other_cpus_get_their_instructions(triple, extension, lanes, expected):
+    module, words = ir.Module(), ir.VectorType(ir.IntType(32), lanes)
+    function = ir.Function(module, ir.FunctionType(words, [words] * 3), "multiply")
+    b, (sums, codes, x) = ir.IRBuilder(function.append_basic_block()), function.args
+    b.ret(
+        dot_bytes(b, sums, look_up(b, list(range(0, 32, 2)), codes, extension), x, True, extension)
+    )
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(triple).create_target_machine(features=f"+{extension}")
+    assembly = machine.emit_assembly(binding.parse_assembly(str(module)))
+    assert all(name in assembly for name in expected)
