@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from latentgate_models.contract import LoadError
-from latentgate_models.loader.hub import DEMO, locate
+from latentgate_models.loader.hub import DEMO, commit_of, locate
 from tests.hub import REPO, Hub
 from tests.text.checkpoints import save_random
 
@@ -65,19 +65,48 @@ def test_a_revision_pins_the_model(hub):
     assert "has no branch, tag or commit v2" in download(hub, f"{REPO}@v2")
 
 
+GGUFS = """Model-Q4_K_M.gguf Model-Q4_K_S.gguf Model-BF16.gguf Model.f16.gguf mmproj-Model-F16.gguf
+    Q8_0/Model-Q8_0-00001-of-00002.gguf Q8_0/Model-Q8_0-00002-of-00002.gguf config.json""".split()
+
+
+def test_a_tag_downloads_only_its_gguf_file(hub):
+    commit = hub.push(dict.fromkeys(GGUFS, b"old"))
+    file = download(hub, f"{REPO}:q4_k_m")
+    assert [path.name for path in file.parent.iterdir()] == [file.name] == GGUFS[:1]
+    assert commit_of(file) == commit
+    newer = hub.push(dict.fromkeys(GGUFS, b"new"), "main", "v2")
+    first = download(hub, f"{REPO}:Q8_0@v2")
+    assert commit_of(first) == newer
+    assert [first, first.parents[1] / GGUFS[6]] == sorted(first.parents[1].rglob("*.*"))
+    assert download(hub, f"{REPO}:Q8_0") == first
+    assert download(hub, f"{REPO}:Q4_K_M", **OFFLINE) == file
+
+
+def test_a_tag_picks_one_of_a_folder_s_gguf_files(tmp_path):
+    (tmp_path / "Q8_0").mkdir()
+    for name in GGUFS:
+        (tmp_path / name).touch()
+    for tag, index in ("F16", 3), ("bf16", 2), ("Q8_0", 5), ("Model-Q4_K_S.gguf", 1):
+        assert locate(f"{tmp_path}:{tag}") == tmp_path / GGUFS[index]
+    assert locate(str(tmp_path / "Q8_0")) == tmp_path / GGUFS[5]
+    for end, named in ("", "several"), (":Q4_K", "ends in Q4_K: .*Q4_K_M"), ("/x.gguf", "no file"):
+        with pytest.raises(LoadError, match=named):
+            locate(f"{tmp_path}{end}")
+
+
 def test_a_mistyped_folder_is_named(tmp_path):
     with pytest.raises(LoadError, match="modle is no folder"):
         locate(str(tmp_path / "modle"))
 
 
-def test_mxfp4_is_refused_before_any_weights_or_code_are_fetched(hub, tmp_path):
+def test_an_unknown_quantization_is_refused_before_any_weights_or_code_are_fetched(hub, tmp_path):
     save_random(tmp_path / "m", "gpt_oss", head_dim=16, num_local_experts=4)
     config = json.loads((path := tmp_path / "m/config.json").read_text())
-    path.write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    path.write_text(json.dumps(config | {"quantization_config": {"quant_method": "hqq"}}))
     hub.push(tmp_path / "m")
     done = python(hub, "-m", "latentgate", "serve", "--port", "0", "--model", REPO)
     assert done.returncode == 1
-    assert "quantized (quantization_config: mxfp4)" in done.stderr.splitlines()[-1]
+    assert "quantized with quant_method hqq" in done.stderr.splitlines()[-1]
     assert not hub.fetched(".safetensors")
     assert all(REPO in path or "models" not in path for path in hub.paths)
 

@@ -1,8 +1,10 @@
 """Small random-weight checkpoints in real layouts, and transformers' own answers for them."""
 
+import json
 import random
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -51,6 +53,17 @@ def save_random(folder, family, dtype=torch.float32, **options):
     shake(AutoModelForCausalLM.from_config(config)).to(dtype).save_pretrained(folder)
     save_byte_tokenizer(folder)
     return oracle(folder)
+
+
+def update_tensors(folder, tensors, name="model.safetensors"):
+    """`None` takes a tensor out."""
+    merged = load_file(folder / name) | tensors
+    kept = {key: tensor.clone() for key, tensor in merged.items() if tensor is not None}
+    save_file(kept, folder / name, {"format": "pt"})
+
+
+def update_json(path, **values):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | values))
 
 
 def oracle(folder):

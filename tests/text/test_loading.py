@@ -1,10 +1,8 @@
 """A checkpoint is served as it is meant, or refused in one line."""
 
-import json
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from latentgate.settings import EngineSettings, ServeSettings
 from latentgate.worker.engines import load_engine
@@ -12,7 +10,18 @@ from latentgate_models.contract import LoadError
 from latentgate_models.contract.text import Sampling
 from latentgate_models.ops.reference import ReferenceOps
 from latentgate_models.text.load import load_text_engine
-from tests.text.checkpoints import LIMITS, PROMPTS, greedy, job, run, save_random, tokens_of
+from tests.loader.serving import refusal
+from tests.text.checkpoints import (
+    LIMITS,
+    PROMPTS,
+    greedy,
+    job,
+    run,
+    save_random,
+    tokens_of,
+    update_json,
+    update_tensors,
+)
 from tests.text.test_decoder import FAMILIES, save_adapter
 from tests.text.test_diffusion import save_bert, save_gemma
 from tests.text.test_paths import PAGED, UNBATCHED
@@ -29,22 +38,6 @@ def save(folder, family):
 
 def load(folder, **options):
     return load_text_engine(folder, ReferenceOps(), LIMITS, **options)
-
-
-def refusal(folder, **options):
-    with pytest.raises(LoadError) as raised:
-        load(folder, **options)
-    assert "\n" not in str(raised.value)
-    return str(raised.value).replace(str(folder), "")
-
-
-def update_tensors(folder, tensors, name="model.safetensors"):
-    stored = {key: tensor.clone() for key, tensor in load_file(folder / name).items()}
-    save_file(stored | tensors, folder / name, {"format": "pt"})
-
-
-def update_json(path, **values):
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | values))
 
 
 @pytest.mark.parametrize("family", [*CAUSAL, *DIFFUSION])
@@ -108,54 +101,24 @@ def test_an_adapter_that_needs_other_base_weights_or_lies_among_them_is_refused(
     assert load(tmp_path, loras={"a": tmp_path}).info.adapters == ("a",)
 
 
-def to_fp8(folder, scale_name):
-    changed = {}
-    for name, weight in load_file(folder / "model.safetensors").items():
-        if name.endswith("proj.weight"):
-            scale = weight.abs().max().float() / 448
-            changed[name] = (weight / scale).to(torch.float8_e4m3fn)
-            if scale_name:
-                changed[name.removesuffix("weight") + scale_name] = scale.reshape(1, 1)
-    update_tensors(folder, changed)
-
-
-def declared(method, **more):
-    return {"config.json": {"quantization_config": {"quant_method": method, **more}}}
-
-
-BLOCKS = declared("fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
-MODELOPT = {"hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}}}
-LAYOUTS = {  # what the refusal names -> the scales' name, and the files that say so
-    "quantization_config: fp8)": ("weight_scale", declared("fp8", activation_scheme="dynamic")),
-    "modelopt, FP8": ("weight_scale", declared("modelopt", quant_algo="FP8")),
-    "compressed-tensors": ("weight_scale", declared("compressed-tensors")),
-    "hf_quant_config.json: FP8": ("weight_scale", MODELOPT),
-    "fp8": ("weight_scale_inv", BLOCKS),
-    "F8_E4M3": (None, {}),
-    "weight is F8_E4M3": ("scale_weight", {}),
-}
-
-
-@pytest.mark.parametrize("family", ["qwen2", "olmo2"])
-@pytest.mark.parametrize("named", LAYOUTS)
-def test_fp8_is_refused_by_name(tmp_path, monkeypatch, family, named):
+@pytest.mark.parametrize(
+    ("family", "key", "name"),
+    [
+        ("llama", "intermediate_size", "gate_proj.weight as [72, 48]; its config says [2, 48]"),
+        ("llama", "vocab_size", "embed_tokens.weight as [261, 48]"),
+        ("mixtral", "num_local_experts", "gate.weight as"),
+    ],
+)
+def test_a_shape_that_the_config_does_not_call_for_stops_the_start(tmp_path, family, key, name):
     save(tmp_path, family)
-    scale_name, files = LAYOUTS[named]
-    to_fp8(tmp_path, scale_name)
-    for name, values in files.items():
-        update_json(tmp_path / name, **values)
-    if files is BLOCKS:  # from this capability on, transformers leaves FP8 as it is
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 9))
-    message = refusal(tmp_path)
-    assert "is quantized" in message
-    assert named in message
+    update_json(tmp_path / "config.json", **{key: 262 if key == "vocab_size" else 2})
+    assert name in refusal(tmp_path)
 
 
 def test_integer_weights_are_refused(tmp_path):
     save(tmp_path, "olmo2")
     update_tensors(tmp_path, {"lm_head.weight": torch.ones(261, 48, dtype=torch.int8)})
-    assert "lm_head.weight is I8" in refusal(tmp_path)
+    assert "lm_head.weight is torch.int8" in refusal(tmp_path)
 
 
 def written(engine, **sampling):

@@ -35,7 +35,7 @@ class Components:
         for name in self.index:
             if name.startswith(NETWORKS) and self.has(name):
                 # FP8 is widened as it loads. Scales beside it are refused as unused tensors.
-                refuse_quantized(self._place(name), plain_fp8=True)
+                refuse_quantized(self._place(name))
 
     def has(self, name: str) -> bool:
         return self.index.get(name, [None])[0] is not None

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's folder, downloading it if need be. Only data is fetched, never code."""
+"""Finds a checkpoint, downloading it if need be. Only data is fetched, never code."""
 
 import glob
 import logging
@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from huggingface_hub import (
     constants,
@@ -20,6 +21,7 @@ from huggingface_hub import (
 from huggingface_hub.file_download import repo_folder_name
 
 from latentgate_models.contract import LoadError, first_line
+from latentgate_models.loader.gguf.names import GGUF, choose
 from latentgate_models.loader.safetensors import WEIGHTS
 
 logger = logging.getLogger(__name__)
@@ -28,23 +30,31 @@ DEMO = Path(__file__).parents[1] / "demo"
 DATA = (".json", ".txt", ".jinja", ".model", WEIGHTS)
 # Second copies of the weights: other precisions, and other runtimes' layouts.
 COPIES = re.compile(r"\.(fp16|bf16|non_ema)[.-]|^(onnx|openvino|coreml|original)/|^consolidated")
+ADDRESS = re.compile(r"(?P<repo>[^@:]*)(@(?P<before>[^:]*))?(:(?P<tag>[^@]*))?(@(?P<after>.*))?")
 
 Check = Callable[[Path], object]
 
 
 def locate(model: str, check: Check = lambda _: None) -> Path:
-    """Where `model` is on disk. It is `demo`, a path, `OWNER/NAME` or `OWNER/NAME@REVISION`.
+    """Where `model` is on disk. It is `demo`, a path or `OWNER/NAME[:TAG][@REVISION]`.
 
+    The tag, which may also follow a folder, picks a GGUF file by the end of its name.
     Before any weights are downloaded, `check` sees the other files, and may raise `LoadError`.
+    A GGUF file has no other files.
     """
     if model == "demo":
         return DEMO
     if (path := Path(model).expanduser()).exists():
-        return path
-    repo, _, revision = model.partition("@")
-    revision = revision or "main"
+        return _within(path, "") if path.is_dir() else path
+    place, _, tag = model.rpartition(":")
+    if place and (path := Path(place).expanduser()).is_dir():
+        return _within(path, tag)
+    if not (address := ADDRESS.fullmatch(model)) or address["repo"].endswith(GGUF):
+        raise LoadError(f"{model} is no file, and a hub's file is named like OWNER/NAME:Q4_K_M")
+    repo, tag = address["repo"], address["tag"] or ""
+    revision = address["before"] or address["after"] or "main"
     try:
-        return _download(repo, revision, check)
+        return _download(repo, revision, tag, check)
     except LoadError:
         raise
     except errors.HFValidationError:
@@ -57,19 +67,20 @@ def locate(model: str, check: Check = lambda _: None) -> Path:
         raise LoadError(f"{repo} has no branch, tag or commit {revision}") from None
     except Exception as error:
         cause = first_line(error).removesuffix(": None.")
-        if not (folder := _last_snapshot(repo, revision)):
+        if not (folder := _last_snapshot(repo, revision, tag) or _last_snapshot(repo, revision)):
             message = f"{model} is no folder, and it did not download ({cause})"
-        elif missing := _missing(repo, folder):
+        elif missing := _missing(repo, folder, tag):
             message = f"{model} did not download ({cause}), and the cached copy lacks {missing[0]}"
         else:
             logger.warning("using the cached commit %s of %s: %s", folder.name, repo, cause)
-            return folder
+            return _within(folder, tag)
         raise LoadError(message) from None
 
 
-def commit_of(folder: Path) -> str | None:
-    """The commit that a folder of the hub's cache holds."""
-    return folder.name if folder.parent.name == "snapshots" else None
+def commit_of(path: Path) -> str | None:
+    """The commit that a folder or file of the hub's cache is from."""
+    folders = path.parents if path.is_file() else [path]
+    return next((folder.name for folder in folders if folder.parent.name == "snapshots"), None)
 
 
 def forbid_hub_kernels() -> None:
@@ -82,10 +93,10 @@ def forbid_hub_kernels() -> None:
     sys.modules["kernels"] = None  # type: ignore[assignment]
 
 
-def _download(repo: str, revision: str, check: Check) -> Path:
+def _download(repo: str, revision: str, tag: str, check: Check) -> Path:
     # Asked for a branch, the hub client would move its ref before the files have arrived.
     commit = str(model_info(repo, revision=revision).sha)
-    files = _wanted(list_repo_files(repo, revision=commit))
+    files = _wanted(repo, list_repo_files(repo, revision=commit), tag)
 
     def fetch(names: Iterable[str]) -> Path:
         patterns = [glob.escape(name) for name in names]
@@ -95,16 +106,29 @@ def _download(repo: str, revision: str, check: Check) -> Path:
     if not all((folder / name).exists() for name in files):
         check(folder)
         fetch(files)
-    if _last_snapshot(repo, revision) != folder:
-        ref = _cache(repo) / "refs" / revision
+    if _last_snapshot(repo, revision, tag) != folder:
+        ref = _ref(repo, revision, tag)
         ref.parent.mkdir(parents=True, exist_ok=True)
         new = ref.with_name(f"{ref.name}.{os.urandom(4).hex()}.tmp")
         new.write_text(commit)
         new.replace(ref)
-    return folder
+    return folder / files[0] if _only_gguf(files) else folder
 
 
-def _wanted(names: Iterable[str]) -> list[str]:
+def _within(folder: Path, tag: str) -> Path:
+    """The folder itself, unless the model is one of its GGUF files."""
+    files = [*folder.glob("*"), *folder.glob("*/*")]
+    names = [file.relative_to(folder).as_posix() for file in files]
+    return folder / choose(str(folder), names, tag)[0] if tag or _only_gguf(names) else folder
+
+
+def _only_gguf(names: list[str]) -> bool:
+    return {Path(name).suffix for name in names} & {GGUF, WEIGHTS} == {GGUF}
+
+
+def _wanted(repo: str, names: list[str], tag: str) -> list[str]:
+    if tag or _only_gguf(names):
+        return choose(repo, names, tag)
     files = [name for name in names if name.endswith(DATA) and not COPIES.search(name)]
     if any("/" in f and f.endswith(WEIGHTS) for f in files) and "model_index.json" in files:
         # A pipeline's parts are in folders. Weights beside them are single-file exports.
@@ -117,15 +141,20 @@ def _cache(repo: str) -> Path:
     return root / repo_folder_name(repo_id=repo, repo_type="model")
 
 
-def _last_snapshot(repo: str, revision: str) -> Path | None:
-    ref = _cache(repo) / "refs" / revision
+def _ref(repo: str, revision: str, tag: str) -> Path:
+    """Each tag has its own, since a newer commit may have been downloaded for another alone."""
+    return _cache(repo) / "refs" / (f"{revision}--{quote(tag.upper(), '')}" if tag else revision)
+
+
+def _last_snapshot(repo: str, revision: str, tag: str = "") -> Path | None:
+    ref = _ref(repo, revision, tag)
     folder = _cache(repo) / "snapshots" / (ref.read_text() if ref.is_file() else revision)
     return folder if folder.is_dir() else None
 
 
-def _missing(repo: str, folder: Path) -> list[str]:
+def _missing(repo: str, folder: Path, tag: str) -> list[str]:
     """Each of our downloads begins by storing its list of files, so one without is another's."""
     with suppress(errors.CachedRepoTreeNotFoundError):
-        listed = (file.path for file in get_cached_repo_tree(repo, revision=folder.name))
-        return [name for name in _wanted(listed) if not (folder / name).exists()]
+        listed = [file.path for file in get_cached_repo_tree(repo, revision=folder.name)]
+        return [name for name in _wanted(repo, listed, tag) if not (folder / name).exists()]
     return []

@@ -1,17 +1,9 @@
-"""Finds and reads a network's safetensors files, and refuses tensors that nothing uses."""
+"""Finds a network's safetensors files, and knows which tensors no result depends on."""
 
 import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from safetensors import safe_open
-
-from latentgate_models.contract import LoadError
-
-if TYPE_CHECKING:  # finding and downloading a checkpoint needs no torch
-    from torch import Tensor
 
 WEIGHTS = ".safetensors"
 
@@ -45,30 +37,3 @@ def weight_files(folder: Path) -> list[Path]:
 def unused_tensors(names: Iterable[str], ignored: re.Pattern[str]) -> list[str]:
     """Of the tensors that no layer took, those that could change a result."""
     return sorted(name for name in names if not ignored.search(name))
-
-
-def refuse_unused(folder: Path, names: Iterable[str]) -> None:
-    """`names` are a text checkpoint's tensors that no layer took."""
-    if unused := unused_tensors(names, TEXT_IGNORED):
-        more = f" and {len(unused) - 1} more" if unused[1:] else ""
-        raise LoadError(f"{folder} has the tensor {unused[0]}{more}, which the model does not use")
-
-
-class TensorReader:
-    """A network's tensors by name, across its shards. It notes which were never read."""
-
-    def __init__(self, folder: Path) -> None:
-        self._files: dict[str, Path] = {}
-        for path in weight_files(folder):
-            with safe_open(path, "pt") as file:
-                self._files |= dict.fromkeys(file.keys(), path)
-        self.unread = set(self._files)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    def read(self, name: str) -> "Tensor":
-        self.unread.discard(name)
-        # Opened each time, so that the file's pages leave this process with the tensor.
-        with safe_open(self._files[name], "pt") as file:
-            return file.get_tensor(name)

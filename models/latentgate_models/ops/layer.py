@@ -33,12 +33,14 @@ def swap_linears(
 ) -> None:
     """Replace each layer that `select` accepts by `convert(layer)`. Tied layers stay tied."""
     converted: dict[tuple[int, int], nn.Module] = {}
+    # Found while all weights are alive, since a freed one's id may be given out again.
+    keys = {id(m): (id(m.weight), id(m.bias)) for m in network.modules() if select(m)}
     # Only parents are listed, so that old weights are freed along the way.
     for parent in [module for module in network.modules() if list(module.children())]:
         children: list[tuple[str, Any]] = list(parent.named_children())
         for name, child in children:
             if select(child):
-                key = child.weight.data_ptr(), 0 if child.bias is None else child.bias.data_ptr()
+                key = keys[id(child)]
                 if key not in converted:
                     converted[key] = convert(child)
                 setattr(parent, name, converted[key])

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig
 
 from latentgate_models.contract import Engine, Job, LoadError, first_line
 from latentgate_models.contract.text import Json, TextRequest
-from latentgate_models.loader.quantization import refuse_quantized
+from latentgate_models.loader.checkpoint import read_config, read_generation_config
+from latentgate_models.loader.gguf.names import is_gguf
 from latentgate_models.loader.safetensors import weight_files
 from latentgate_models.ops import AsyncOps, Ops
 from latentgate_models.text.core.block_pool import BlockPool
@@ -23,8 +23,8 @@ from latentgate_models.text.core.scheduler import Scheduler
 from latentgate_models.text.engine import TextEngine
 from latentgate_models.text.inputs.generation_config import (
     DIFFUSION_GEMMA,
+    merge_defaults,
     not_applied,
-    read_defaults,
 )
 from latentgate_models.text.inputs.processor import InputProcessor
 from latentgate_models.text.inputs.tokenizer import Vocabulary
@@ -85,7 +85,7 @@ def _one_line(folder: Path) -> Iterator[None]:
 
 
 def _check_weight_files(folder: Path, adapters: Collection[Path]) -> None:
-    if not weight_files(folder):
+    if not (is_gguf(folder) or weight_files(folder)):
         raise LoadError(f"{folder} has no model.safetensors, and pickles are never loaded")
     if (folder / "adapter_config.json").exists() and not any(map(folder.samefile, adapters)):
         raise LoadError(
@@ -98,13 +98,14 @@ class _Checkpoint:
     def __init__(self, folder: Path, overrides: Mapping[str, Any] | None) -> None:
         """A draft model's `overrides` are `None`: its generation config plays no part."""
         self.folder = folder
-        refuse_quantized(folder)
-        self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        self.config = read_config(folder)
         text, kind = self.config.get_text_config(), self.config.model_type
         self.diffuses = kind == "diffusion_gemma" or _is_masked(self.config)
         if self.config.is_encoder_decoder and not self.diffuses:
             raise LoadError(f"{folder} holds an encoder-decoder model, which is not supported")
-        self.defaults = {} if overrides is None else read_defaults(folder, overrides, kind)
+        self.defaults: Json = {}
+        if overrides is not None:
+            self.defaults = merge_defaults(read_generation_config(folder), overrides, kind)
         if self.diffuses and self.defaults.get("repetition_penalty", 1) != 1:
             raise not_applied("repetition_penalty")
         self.trained = max(getattr(text, "max_position_embeddings", 0) or 0, 0) or UNSTATED_CONTEXT

@@ -1,8 +1,6 @@
 """A text model's defaults: its generation_config.json, under the operator's overrides."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -39,10 +37,9 @@ DIFFUSION_GEMMA = set(
 KEYS = {*_Used.__struct_fields__, *NOT_APPLIED, *DIFFUSION_GEMMA}
 
 
-def read_defaults(folder: Path, overrides: Mapping[str, Any], model_type: str) -> Json:
+def merge_defaults(stored: Json, overrides: Mapping[str, Any], model_type: str) -> Json:
     """An override of `None` unsets a key. `do_sample` comes back as a temperature."""
-    path = folder / "generation_config.json"
-    stored = json.loads(path.read_bytes()) if path.exists() else {}
+    stored = dict(stored)
     stored.pop("max_new_tokens", None)  # the API has its own default length
     own = DIFFUSION_GEMMA if model_type == "diffusion_gemma" else set()
     if unknown := overrides.keys() - (KEYS - DIFFUSION_GEMMA) - own:

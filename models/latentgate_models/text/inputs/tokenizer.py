@@ -5,15 +5,15 @@ from pathlib import Path
 
 from llguidance import LLTokenizer
 from llguidance.hf import from_tokenizer
-from transformers import AutoTokenizer
 
 from latentgate_models.contract import LoadError, RequestError
+from latentgate_models.loader.checkpoint import read_tokenizer
 
 
 class Vocabulary:
     def __init__(self, folder: Path, size: int, ends: Iterable[int | None]) -> None:
         """`size` is the number of logits, and `ends` the checkpoint's end tokens."""
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = read_tokenizer(folder)
         added = tokenizer.added_tokens_decoder
         if len(tokenizer) <= len(added) + 1:  # transformers made one up
             raise LoadError(f"{folder} has no tokenizer files")

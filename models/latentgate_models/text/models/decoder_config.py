@@ -35,6 +35,9 @@ class NotNativeError(Exception):
 class DecoderConfig:
     vocabulary: int
     width: int
+    mlp_width: int
+    experts: int
+    expert_width: int
     heads: int
     kv_heads: int
     head_dim: int
@@ -106,6 +109,9 @@ def read_decoder_config(config: PreTrainedConfig) -> DecoderConfig:
     return DecoderConfig(
         vocabulary=config.vocab_size,
         width=config.hidden_size,
+        mlp_width=config.intermediate_size,
+        experts=get("num_local_experts") or get("num_experts", 0),
+        expert_width=get("moe_intermediate_size", config.intermediate_size),
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,

@@ -1,4 +1,4 @@
-"""Reads a decoder's safetensors into a back end's layout, fusing projections of one input."""
+"""Reads a decoder's weights into a back end's layout, fusing projections of one input."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,10 +8,20 @@ import torch
 from torch import Tensor
 
 from latentgate_models.contract import LoadError
-from latentgate_models.loader.safetensors import TensorReader, refuse_unused
+from latentgate_models.loader.checkpoint import mismatch, read_tensors, refuse_unused
+from latentgate_models.loader.lazy import stored
 from latentgate_models.ops import Attention, Experts, Ops, Weight
+from latentgate_models.ops.formats import Matrix, concatenate, dequantize, stack
 from latentgate_models.text.models.decoder_config import DecoderConfig, NotNativeError
 from latentgate_models.text.models.lora import Adapter, LowRank
+
+# The router, gate and up or both in one, and down. Without {} for its number, experts are stacked.
+EXPERT_NAMES = [
+    ["mlp.gate.weight", *(f"mlp.experts.{{}}.{p}_proj.weight" for p in ("gate", "up", "down"))],
+    ["mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+    [f"block_sparse_moe.{p}.weight" for p in ("gate", *(f"experts.{{}}.w{i}" for i in "132"))],
+    [f"block_sparse_moe.{p}.weight" for p in ("router.layer", "input_linear", "output_linear")],
+]
 
 
 @dataclass(frozen=True)
@@ -47,101 +57,113 @@ class Weights:
 
 
 def read_weights(
-    folder: Path, config: DecoderConfig, ops: Ops, adapters: Mapping[str, Adapter]
+    path: Path, config: DecoderConfig, ops: Ops, adapters: Mapping[str, Adapter]
 ) -> Weights:
-    reader = _Reader(folder, config, ops, adapters)
-    embedding = ops.pack(reader.take("model.embed_tokens.weight"))
-    # Some tied checkpoints store the head again. transformers unties one that differs.
-    has_head = not config.tied or reader.differs("lm_head.weight", "model.embed_tokens.weight")
-    weights = Weights(
-        embedding,
-        [reader.layer(f"model.layers.{i}", window) for i, window in enumerate(config.windows)],
-        reader.vector("model.norm") * config.logit_scale,
-        ops.pack(reader.take("lm_head.weight")) if has_head else embedding,
-    )
+    reader = _Reader(path, config, ops, adapters)
+    # These two are the largest, so they are converted while little else is in memory.
+    embedding, head = reader.embedding_and_head()
+    layers = [reader.layer(f"model.layers.{i}", window) for i, window in enumerate(config.windows)]
+    norm = reader.vector("model.norm", config.width) * config.logit_scale
     reader.check_all_taken()
-    return weights
+    return Weights(embedding, layers, norm, head)
 
 
 class _Reader:
     def __init__(
-        self, folder: Path, config: DecoderConfig, ops: Ops, adapters: Mapping[str, Adapter]
+        self, path: Path, config: DecoderConfig, ops: Ops, adapters: Mapping[str, Adapter]
     ) -> None:
-        self._config, self._ops, self._adapters = config, ops, adapters
-        self._folder = folder
-        self._tensors = TensorReader(folder)
-
-    def take(self, name: str) -> Tensor:
-        if name not in self._tensors:
-            raise NotNativeError(f"weights without {name}")
-        return self._tensors.read(name)
-
-    def differs(self, name: str, other: str) -> bool:
-        return name in self._tensors and not torch.equal(self.take(name), self.take(other))
+        self._path, self._config, self._ops, self._adapters = path, config, ops, adapters
+        self._tensors = read_tensors(path)  # those not yet taken
 
     def check_all_taken(self) -> None:
-        refuse_unused(self._folder, self._tensors.unread)
+        refuse_unused(self._path, self._tensors, self._tensors)
         for name, adapter in self._adapters.items():
             if adapter.unused:
                 raise LoadError(
                     f"the adapter {name} changes {min(adapter.unused)}, which is not supported"
                 )
 
-    def vector(self, module: str) -> Tensor:
-        return self.take(f"{module}.weight").to(self._ops.device, torch.float32, copy=True)
+    def embedding_and_head(self) -> tuple[Weight, Weight]:
+        shape, pack = (self._config.vocabulary, self._config.width), self._ops.pack
+        table = self._take("model.embed_tokens.weight", *shape)
+        if not self._config.tied or "lm_head.weight" in self._tensors:
+            head = self._take("lm_head.weight", *shape)
+            # Some tied checkpoints store the head again. transformers unties one that differs.
+            if not (self._config.tied and torch.equal(dequantize(head), dequantize(table))):
+                return pack(table), pack(head)
+        both = pack(table)
+        return both, both
+
+    def vector(self, module: str, size: int) -> Tensor:
+        vector = dequantize(self._take(f"{module}.weight", size))
+        return vector.to(self._ops.device, torch.float32)
 
     def layer(self, at: str, window: int | None) -> Layer:
-        attention = f"{at}.self_attn"
+        config, attention = self._config, f"{at}.self_attn"
+        width, head_dim = config.width, config.head_dim
+        queries, keys = config.heads * head_dim, config.kv_heads * head_dim
         return Layer(
-            self.vector(f"{at}.input_layernorm"),
-            self._projection(*(f"{attention}.{part}_proj" for part in "qkv")),
-            (self.vector(f"{attention}.q_norm"), self.vector(f"{attention}.k_norm"))
-            if self._config.qk_norm
+            self.vector(f"{at}.input_layernorm", width),
+            self._projection(attention, width, q_proj=queries, k_proj=keys, v_proj=keys),
+            (
+                self.vector(f"{attention}.q_norm", head_dim),
+                self.vector(f"{attention}.k_norm", head_dim),
+            )
+            if config.qk_norm
             else None,
-            Attention(self._config.attention_scale, window),
-            self._projection(f"{attention}.o_proj"),
-            self.vector(f"{at}.post_attention_layernorm"),
-            self._mlp(at),
+            Attention(config.attention_scale, window),
+            self._projection(attention, queries, o_proj=width),
+            self.vector(f"{at}.post_attention_layernorm", width),
+            self._dense(at) if f"{at}.mlp.gate_proj.weight" in self._tensors else self._experts(at),
         )
 
-    def _projection(self, *modules: str) -> Projection:
-        parts = [self.take(f"{module}.weight") for module in modules]
+    def _take(self, name: str, *shape: int) -> Matrix:
+        if name not in self._tensors:
+            raise NotNativeError(f"weights without {name}")
+        if (tensor := self._tensors.pop(name)).shape != shape:
+            raise mismatch(self._path, name, tensor.shape, shape)
+        return stored(tensor)
+
+    def _projection(self, at: str, depth: int, **columns: int) -> Projection:
+        """One for all the modules that `columns` names, which share their input."""
+        sizes = {f"{at}.{name}": torch.Size([count, depth]) for name, count in columns.items()}
+        weight = concatenate([self._take(f"{name}.weight", *size) for name, size in sizes.items()])
         biases = [
-            self.take(f"{m}.bias") for m in modules if m.split(".")[-1] in self._config.biased
+            dequantize(self._take(f"{at}.{name}.bias", count))
+            for name, count in columns.items()
+            if name in self._config.biased
         ]
-        sizes = {module: part.shape for module, part in zip(modules, parts, strict=True)}
         fused = {name: adapter.fuse(sizes, self._ops) for name, adapter in self._adapters.items()}
         return Projection(
-            self._ops.pack(torch.cat(parts), torch.cat(biases) if biases else None),
-            sum(map(len, parts)),
+            self._ops.pack(weight, torch.cat(biases) if biases else None),
+            sum(columns.values()),
             {name: change for name, change in fused.items() if change},
         )
 
-    def _mlp(self, at: str) -> Dense | Experts:
-        if f"{at}.mlp.gate_proj.weight" in self._tensors:
-            fused = self._projection(f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj")
-            return Dense(fused, self._projection(f"{at}.mlp.down_proj"))
-        block, parts = f"{at}.block_sparse_moe", ("w1", "w3", "w2")  # Mixtral's names
-        if f"{block}.input_linear.weight" in self._tensors:  # Granite's come stacked
-            names = "router.layer", "input_linear", "output_linear"
-            router, gate_up, down = (self.take(f"{block}.{name}.weight") for name in names)
-        else:
-            if f"{block}.gate.weight" not in self._tensors:  # Qwen's
-                block, parts = f"{at}.mlp", ("gate_proj", "up_proj", "down_proj")
-            router = self.take(f"{block}.gate.weight")
-            gate, up, down = (
-                torch.stack(
-                    [self.take(f"{block}.experts.{e}.{part}.weight") for e in range(len(router))]
-                )
-                for part in parts
+    def _dense(self, at: str) -> Dense:
+        width, inner = self._config.width, self._config.mlp_width
+        gate_up = self._projection(f"{at}.mlp", width, gate_proj=inner, up_proj=inner)
+        return Dense(gate_up, self._projection(f"{at}.mlp", inner, down_proj=width))
+
+    def _experts(self, at: str) -> Experts:
+        config, pack = self._config, self._ops.pack
+        count, width, inner = config.experts, config.width, config.expert_width
+        fitting = (names for names in EXPERT_NAMES if f"{at}.{names[1].format(0)}" in self._tensors)
+        router, *gate_up, down = next(fitting, EXPERT_NAMES[0])
+
+        def stacked(name: str, columns: int, depth: int) -> Matrix:
+            if "{}" not in name:
+                return self._take(f"{at}.{name}", count, columns, depth)
+            return stack(
+                [self._take(f"{at}.{name.format(e)}", columns, depth) for e in range(count)]
             )
-            gate_up = torch.cat([gate, up], 1)
-        pack, config = self._ops.pack, self._config
+
+        each = 2 * inner // len(gate_up)
         return Experts(
-            pack(router, exact=True),
-            pack(gate_up),
-            pack(down),
-            len(router),
+            pack(self._take(f"{at}.{router}", count, width), exact=True),
+            pack(concatenate([stacked(name, each, width) for name in gate_up])),
+            pack(stacked(down, width, inner)),
+            count,
             config.chosen_experts,
             config.normalize_experts,
         )
