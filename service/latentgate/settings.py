@@ -164,14 +164,14 @@ class GatewaySettings(HttpSettings):
 
 class WorkerSettings(EngineSettings, NodeSettings):
     redis_url: SecretStr = Field(description="The gateways' Redis.")
-    model: str = Field(description="OWNER/NAME[@REVISION] on the hub, a folder or `demo`.")
+    model: str = Field(description="OWNER/NAME[:Q4_K_M][@REVISION], a folder, GGUF file or `demo`.")
 
 
 class ServeSettings(HttpSettings, EngineSettings):
     redis_url: SecretStr | None = Field(None, description="Without one, jobs are kept in memory.")
     model: Names = Field(
         DEFAULT_MODELS,
-        description="OWNER/NAME[@REVISION] on the hub, a folder or `demo`. Repeatable.",
+        description="OWNER/NAME[:Q4_K_M][@REVISION], a folder, GGUF file or `demo`. Repeatable.",
     )
 
     def _models(self) -> list[str]:

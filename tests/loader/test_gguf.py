@@ -10,17 +10,17 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from transformers import PreTrainedTokenizerFast
 
+from latentgate.settings import EngineSettings
+from latentgate.worker.engines import load_engine
 from latentgate_models.loader.checkpoint import read_generation_config, read_tensors, read_tokenizer
 from latentgate_models.loader.gguf.blocks import FLOATS, PACKED
 from latentgate_models.loader.hub import locate
 from latentgate_models.loader.lazy import say_widened, stored
 from latentgate_models.ops.formats import Quantized, dequantize
-from latentgate_models.ops.reference import ReferenceOps
 from latentgate_models.text.inputs.tokenizer import Vocabulary
-from latentgate_models.text.load import load_text_engine
 from tests.loader.gguf_files import convert, tokenizer_keys, write
 from tests.loader.serving import SIZES, refusal, serves_as
-from tests.text.checkpoints import LIMITS, greedy, job, oracle, rope, run, save_random, tokens_of
+from tests.text.checkpoints import greedy, job, oracle, rope, run, save_random, tokens_of
 
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 SCALED = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}
@@ -101,10 +101,10 @@ def test_text_is_that_of_the_original_with_the_same_weights(tmp_path, model):
     assert len(serves_as(*convert(saved(tmp_path, model), kind))) >= 4 * SIZES["num_hidden_layers"]
 
 
-def test_a_split_file_is_served_from_any_of_its_parts(tmp_path):
+def test_a_worker_serves_a_split_file_from_any_of_its_parts(tmp_path):
     first, plain = convert(saved(tmp_path), Type.F16, split_max_tensors=12)
     last = first.with_name("model-F16-00003-of-00003.gguf")
-    engine = load_text_engine(last, ReferenceOps(), LIMITS)
+    engine = load_engine(str(last), EngineSettings(quantize="none", kv_cache_mb=8))
     assert tokens_of(run(engine, job("j", [5, 6]))[0]) == greedy(oracle(plain), [5, 6], 12)
     assert "split into 3 parts" in refusal(first.rename(tmp_path / "alone.gguf"))
     assert first.name in refusal(last)

@@ -11,6 +11,7 @@ from latentgate.settings import EngineSettings
 from latentgate_models.cgroup import usable_cores
 from latentgate_models.contract import Engine, LoadError
 from latentgate_models.contract.image import ImageRequest
+from latentgate_models.loader.gguf.names import is_gguf
 from latentgate_models.loader.hub import commit_of, locate
 from latentgate_models.text.inputs import generation_config
 
@@ -35,9 +36,9 @@ def _is_image(model: str, folder: Path) -> bool:
         # torch's threads alternate with the kernels', and would otherwise spin through their turns.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # read when torch is imported
         return True
-    if (folder / "config.json").exists():
+    if is_gguf(folder) or (folder / "config.json").exists():
         return False
-    raise LoadError(f"{model} has neither config.json nor model_index.json")
+    raise LoadError(f"{model} has neither config.json nor model_index.json, and is no GGUF file")
 
 
 def _overrides(model: str, settings: EngineSettings, folder: Path) -> dict[str, Any]:
