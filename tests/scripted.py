@@ -20,6 +20,22 @@ def counted(seed, count):
     return "".join(f"{seed + i} " for i in range(count))
 
 
+class AcceleratorError(RuntimeError):
+    """As torch names a CUDA fault."""
+
+
+def cuda_fault(*_):
+    Counter.prepare = cuda_fault  # it lasts as long as the process
+    raise AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+
+PREPARE_FAULTS = {
+    "prepare-hangs": lambda: time.sleep(600),
+    "prepare-exhausts": lambda: bytearray(2**60),
+    "prepare-faults": cuda_fault,
+}
+
+
 class Counter:
     """Counts up from the seed. Words of the prompt make it misbehave at its third token."""
 
@@ -31,6 +47,7 @@ class Counter:
     def prepare(self, job, log):
         if job.request.prompts == ["refuse"]:
             raise RequestError("Refused.", "prompt")
+        self.misbehave_in_prepare(*str(job.request.prompts[0]).partition(" ")[::2])
         return job, deque(range(sum(isinstance(e, Delta) for e in log), job.request.max_tokens))
 
     def add(self, prepared):
@@ -68,6 +85,14 @@ class Counter:
             time.sleep(self.pace)
         return events
 
+    def misbehave_in_prepare(self, word, path):
+        """With a path, only until that file exists."""
+        if word not in PREPARE_FAULTS or (path and Path(path).exists()):
+            return
+        if path:
+            Path(path).touch()
+        PREPARE_FAULTS[word]()
+
     def misbehave(self, prompt):
         if prompt == "die":
             os._exit(1)
@@ -80,6 +105,8 @@ class Counter:
 
 
 def load_engine(model, settings, share=1.0):
+    if model.startswith("SIG"):
+        signal.raise_signal(signal.Signals[model])
     if model == "counter":
         return Counter(settings.max_sequences or 64, tuple(settings.adapters(model)))
     from tests.parrot import parrot_engine

@@ -24,7 +24,7 @@ from latentgate.broker.transport import Transport, UnavailableError
 from latentgate.settings import GatewaySettings, HttpSettings, ServeSettings, WorkerSettings
 from latentgate.supervisor import Connect, Supervisor
 from latentgate.worker.engines import load_engine
-from latentgate.worker.memory import short_of_memory
+from latentgate.worker.faults import short_of_memory
 from latentgate.worker.probes import Probes
 from latentgate.worker.process import exit_on_sigterm, serve_engine
 from latentgate_models.loader.hub import forbid_hub_kernels
@@ -70,7 +70,7 @@ def worker(settings: WorkerSettings) -> None:
     logger.info("loading %s", settings.model)
     with short_of_memory(settings.model):
         engine = load_engine(settings.model, settings)
-    serve_engine(engine, settings.model, connect(), probes=probes)
+    serve_engine(engine, settings.model, connect(), probes.attach)
 
 
 def _redis(url: SecretStr, password: SecretStr | None) -> Connect:

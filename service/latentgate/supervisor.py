@@ -9,24 +9,32 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from threading import Event, Lock, Thread
+from time import sleep
 from typing import NamedTuple, Self
 
 from latentgate import logs
+from latentgate.broker.health import HEARTBEAT_INTERVAL
 from latentgate.broker.transport import Transport
 from latentgate.settings import ServeSettings
 from latentgate.worker.engines import load_engine
-from latentgate.worker.memory import short_of_memory
+from latentgate.worker.faults import short_of_memory
+from latentgate.worker.loop import Worker
 from latentgate.worker.process import serve_engine
+from latentgate_models import cgroup
 from latentgate_models.contract import LoadError
 from latentgate_models.loader.hub import forbid_hub_kernels
 
 logger = logging.getLogger(__name__)
 
 Connect = Callable[[], Transport]
+
+FROZEN_AFTER = 30  # seconds without a report. Its jobs have long gone to any other worker.
+EXIT_TIMEOUT = 10  # seconds
 
 
 class Placement(NamedTuple):
@@ -82,13 +90,13 @@ class Supervisor:
         for process in self._processes.values():
             process.terminate()
         for process in self._processes.values():
-            process.join(10)
+            process.join(EXIT_TIMEOUT)
             process.kill()
 
     def _supervise(self, placement: Placement) -> None:
         context, model, has_loaded = multiprocessing.get_context("spawn"), placement.model, False
         while True:
-            load_result, report = context.Pipe(duplex=False)
+            reports, report = context.Pipe(duplex=False)
             with self._starting, report:
                 if self._stopping.is_set():
                     return
@@ -97,12 +105,8 @@ class Supervisor:
                 )
                 process.start()
                 self._processes[placement] = process
-            try:
-                failure = load_result.recv()
-            except EOFError:
-                failure = f"the worker for {model} died while loading; is there enough memory?"
+            failure = self._wait_for_exit(process, reports, model)
             has_loaded |= failure is None
-            process.join()
             if self._stopping.is_set():
                 return
             if not has_loaded:
@@ -111,6 +115,43 @@ class Supervisor:
                 return
             logger.warning("restarting the worker for %s (exit code %s)", model, process.exitcode)
             self._stopping.wait(5 if failure else 0)
+
+    def _wait_for_exit(self, process: BaseProcess, reports: Connection, model: str) -> str | None:
+        """Kills a worker that hangs. Returns why its model did not load, if it did not."""
+        oom_kills = cgroup.oom_kills()
+        try:
+            failure = reports.recv()
+        except EOFError:
+            process.join()
+            cause = _cause_of_death(process.exitcode or 0, cgroup.oom_kills() > oom_kills)
+            return f"the worker for {model} died while loading{cause}"
+        if not failure and (symptom := _watch(reports, self._settings.stall_timeout)):
+            logger.error("killing the worker for %s, which %s", model, symptom)
+            process.kill()
+        process.join(EXIT_TIMEOUT)
+        process.kill()
+        process.join()
+        return failure
+
+
+def _watch(reports: Connection, stall_timeout: float) -> str | None:
+    """Returns when the worker ends, or with what is wrong with it."""
+    missed = 0  # counted, not timed, in case this process was suspended too
+    with suppress(EOFError):
+        while (silence := missed * HEARTBEAT_INTERVAL) < min(stall_timeout, FROZEN_AFTER):
+            missed = 0 if reports.poll(HEARTBEAT_INTERVAL) else missed + 1
+            if not missed and reports.recv() > stall_timeout:
+                return f"has spent over {stall_timeout:g} s on one step, or on preparing one job"
+        return f"has been frozen for {silence:g} s"
+    return None
+
+
+def _cause_of_death(exit_code: int, oom_killer_ran: bool) -> str:
+    if exit_code == -signal.SIGKILL and oom_killer_ran:
+        return ": the system killed it for want of memory. Is there enough memory?"
+    if exit_code < 0:
+        return f", of signal {-exit_code} ({signal.strsignal(-exit_code)})"
+    return f", with exit code {exit_code}; its error is above"
 
 
 def _run_worker(
@@ -128,8 +169,19 @@ def _run_worker(
         report.send(str(error))
         sys.exit(1)
     with suppress(SystemExit):
-        serve_engine(engine, placement.model, connect(), ready=lambda: report.send(None))
+        serve_engine(engine, placement.model, connect(), partial(_start_reporting, report))
     atexit.register(os._exit, 0)  # tearing Triton down would only print warnings of leaks
+
+
+def _start_reporting(report: Connection, worker: Worker) -> None:
+    def report_forever() -> None:
+        with suppress(OSError):  # the supervisor is gone
+            while True:
+                report.send(worker.stalled_for())
+                sleep(HEARTBEAT_INTERVAL)
+
+    report.send(None)  # the model has loaded
+    Thread(target=report_forever, daemon=True).start()
 
 
 def _end_with_parent() -> None:

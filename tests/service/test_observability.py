@@ -13,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from latentgate import logs
-from latentgate.worker.memory import short_of_memory
+from latentgate.worker.faults import short_of_memory
 from latentgate_models.contract import LoadError
 from tests.processes import eventually, free_port
 from tests.streams import text_of

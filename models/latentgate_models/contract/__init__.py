@@ -104,8 +104,9 @@ class Engine(Protocol[Prepared]):
     def prepare(self, job: Job, log: Sequence[Event]) -> Prepared:
         """Check a job and do its slow set-up, or raise `RequestError`.
 
-        This alone runs on another thread, while `step` goes on. `log` holds the events that earlier
-        attempts wrote: the job continues after them and repeats none.
+        This alone runs on other threads, for several jobs at once, while `step` goes on. `budget`
+        bounds its slow parts. `log` holds the events that earlier attempts wrote: the job
+        continues after them and repeats none.
         """
 
     def add(self, prepared: Prepared) -> None: ...

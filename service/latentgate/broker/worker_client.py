@@ -101,16 +101,6 @@ class WorkerClient:
         """End `wait_for_jobs`, because this worker can take more than it could."""
         self._may_claim.set()
 
-    def claim(self) -> Lease:
-        while not (lease := self.try_claim(True)):
-            self.wait_for_jobs()
-        return lease
-
-    def claim_unbatched(self) -> Lease | None:
-        with suppress(UnavailableError):
-            return self._claim(Claimant(self.name, "", (), (), 1e12, 1e12, 1e12))
-        return None
-
     def refuse(self, lease: Lease, failure: Failed) -> None:
         """Pass on a job that this worker cannot run, or fail it if no other can either."""
         try:

@@ -47,7 +47,6 @@ class WorkerMetrics:
     def __init__(self, model: str, engine: Engine[Any]) -> None:
         self.failovers = FAILOVERS.labels(model)
         self.errors = {stage: ERRORS.labels(model, stage) for stage in ("prepare", "step")}
-        self.last_iteration = monotonic()  # when the loop last began an iteration
         self._model, self._engine = model, engine if isinstance(engine, Measured) else None
         self._step, self._batch = STEP.labels(model), BATCH.labels(model)
         self._tokens = {kind: TOKENS.labels(model, kind) for kind in ("input", "cached", "output")}
@@ -55,7 +54,6 @@ class WorkerMetrics:
         self._stats: Mapping[str, float] = {}
 
     def record_iteration(self) -> None:
-        self.last_iteration = monotonic()
         stats = self._engine.gauges() if self._engine else {}
         for name, value in stats.items() - self._stats.items():
             if name in GAUGES:

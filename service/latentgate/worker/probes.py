@@ -3,21 +3,18 @@
 import socket
 from collections.abc import Iterable
 from threading import Thread
-from time import monotonic
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from prometheus_client import make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
-from latentgate.broker.health import Health
-from latentgate.worker.metrics import WorkerMetrics
+from latentgate.worker.loop import Worker
 
 
 class Probes:
     def __init__(self, stall_timeout: float) -> None:
-        self._metrics: WorkerMetrics | None = None  # until the model has loaded
-        self._broker: Health | None = None
+        self._worker: Worker | None = None  # until the model has loaded
         self._stall_timeout = stall_timeout
         self._metrics_app = make_wsgi_app()
 
@@ -28,8 +25,8 @@ class Probes:
         server = make_server(host, port, self._answer, Server, _Unlogged)
         Thread(target=server.serve_forever, daemon=True).start()
 
-    def attach(self, metrics: WorkerMetrics, broker: Health) -> None:
-        self._metrics, self._broker = metrics, broker
+    def attach(self, worker: Worker) -> None:
+        self._worker = worker
 
     def _answer(self, request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
         match request["PATH_INFO"]:
@@ -45,14 +42,13 @@ class Probes:
         return [status.encode()]
 
     def _stalled(self) -> str | None:
-        """Leases are renewed from another thread, so only a restart frees a stuck step's jobs."""
-        stalled = self._metrics and monotonic() - self._metrics.last_iteration > self._stall_timeout
+        stalled = self._worker and self._worker.stalled_for() > self._stall_timeout
         return "503 Stalled" if stalled else None
 
     def _unready(self) -> str | None:
-        if not self._broker:
+        if not self._worker:
             return "503 Loading"
-        return None if self._broker.up else "503 No Redis"
+        return None if self._worker.health.up else "503 No Redis"
 
 
 class _Unlogged(WSGIRequestHandler):

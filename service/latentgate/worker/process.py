@@ -13,7 +13,6 @@ from latentgate.broker.transport import Transport
 from latentgate.broker.worker_client import WorkerClient
 from latentgate.worker.loop import Worker
 from latentgate.worker.metrics import WorkerMetrics
-from latentgate.worker.probes import Probes
 from latentgate_models.contract import Engine
 
 logger = logging.getLogger(__name__)
@@ -41,16 +40,13 @@ def serve_engine(
     engine: Engine[Any],
     model: str,
     transport: Transport,
-    ready: Callable[[], None] = lambda: None,
-    probes: Probes | None = None,
+    ready: Callable[[Worker], None],
 ) -> None:
     exit_on_sigterm()
     broker, metrics = WorkerClient(transport, model, engine.info), WorkerMetrics(model, engine)
     _requeue_on_sigterm(broker)
-    if probes:
-        probes.attach(metrics, broker.health)
     sys.setswitchinterval(0.0005)  # how long a step may wait for a thread that prepares a job
     allocator.freeze()
     logger.info("%s is ready", model)
-    ready()
-    Worker(engine, broker, metrics).run()
+    ready(worker := Worker(engine, broker, metrics))
+    worker.run()
