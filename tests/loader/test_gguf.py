@@ -101,6 +101,10 @@ def test_text_is_that_of_the_original_with_the_same_weights(tmp_path, model):
     assert len(serves_as(*convert(saved(tmp_path, model), kind))) >= 4 * SIZES["num_hidden_layers"]
 
 
+def test_plain_experts_are_transposed_back(tmp_path):
+    assert not serves_as(*convert(saved(tmp_path, "gpt_oss"), Type.F32))
+
+
 def test_a_worker_serves_a_split_file_from_any_of_its_parts(tmp_path):
     first, plain = convert(saved(tmp_path), Type.F16, split_max_tensors=12)
     last = first.with_name("model-F16-00003-of-00003.gguf")

@@ -9,6 +9,7 @@ from transformers.models.auto.auto_factory import _get_model_class
 
 from latentgate_models.contract import LoadError
 from latentgate_models.loader import checkpoint
+from latentgate_models.loader.lazy import stored
 from latentgate_models.loader.quantization import read_quantization
 
 
@@ -32,7 +33,7 @@ def read_network(kind: Any, path: Path, **options: Any) -> Any:
         network, report = kind.from_pretrained(
             None,
             config=config,
-            state_dict={name: t if t.quantized else t.read() for name, t in tensors.items()},
+            state_dict={name: t if t.quantized else stored(t) for name, t in tensors.items()},
             use_kernels=False,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
