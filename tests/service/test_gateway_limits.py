@@ -16,7 +16,8 @@ from latentgate_models.contract import RequestError
 from tests.scripted import counted
 from tests.streams import text_of
 
-BODY = {"model": "counter", "prompt": "go", "max_tokens": 1}
+ONE_TOKEN = {"model": "counter", "max_tokens": 1}
+BODY = ONE_TOKEN | {"prompt": "go"}
 POST = b"POST /v1/completions HTTP/1.1\r\nauthorization: Bearer a\r\n"
 HEALTH = b"GET /health HTTP/1.1\r\n"
 
@@ -178,3 +179,49 @@ def test_a_keys_large_bodies_take_turns_and_hold_up_no_other_key(cluster):
         stalled[0].close()
         assert third.result() == b"HTTP/1.1 200"
     stalled[1].close()
+
+
+def nested(levels):
+    return b'{"model": "counter", "prompt": "go", "x": %s}' % (
+        b"[" * (levels - 1) + b"0" + b"]" * (levels - 1)
+    )
+
+
+def chat(**fields):
+    return {"messages": [{"role": "user", "content": "go"}]} | fields
+
+
+def schema_of(size):
+    return {"response_format": {"type": "json_object", "schema": {"title": "x" * (size - 12)}}}
+
+
+LIMITS = {
+    "body": (32 << 20, lambda n: json.dumps(BODY).encode().ljust(n)),
+    "nesting": (200, nested),
+    "choices": (128, lambda n: {"prompt": ["go"] * n}),
+    "schema": (256 << 10, schema_of),
+    "tools": (128, lambda n: chat(tools=[{"function": {"name": f"f{i}"}} for i in range(n)])),
+    "messages": (20_000, lambda n: chat(messages=[{"role": "user"}] * n)),
+    "logit_bias": (10_000, lambda n: {"logit_bias": dict.fromkeys(range(n), 1)}),
+    "stops": (64, lambda n: {"stop": ["x"] * n}),
+    "stop": (1000, lambda n: {"stop": "x" * n}),
+    "stop_token_ids": (1024, lambda n: {"stop_token_ids": [0] * n}),
+    "top_logprobs": (20, lambda n: chat(logprobs=True, top_logprobs=n)),
+    "num_inference_steps": (1024, lambda n: {"num_inference_steps": n}),
+}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_fields_limit(server, name):
+    most, make = LIMITS[name]
+
+    def send(size):
+        if isinstance(body := make(size), bytes):
+            return server.http.post("/v1/completions", content=body)
+        if "messages" in body:
+            return server.http.post("/v1/chat/completions", json=body | ONE_TOKEN)
+        return server.http.post("/v1/completions", json=BODY | body)
+
+    assert send(most).status_code == 200
+    for size in most + 1, 10 * most:
+        assert send(size).status_code == (413 if name == "body" else 400)
