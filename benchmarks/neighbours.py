@@ -38,6 +38,8 @@ FLOODS: dict[str, tuple[Callable[[], dict[str, Any]], int]] = {
     ),
     "8 million prompts": (partial(floods.many_values, b"prompt", b"[1]"), 2),
     "8 million lists": (partial(floods.many_values, b"unknown", b"[]"), 2),
+    "1.9 million tokens": (partial(floods.many_values, b"prompt", b"999", 1_900_000), 1),
+    "20,000 messages": (partial(floods.chat, messages=[{"role": "user"}] * 20_000), 1),
     "16-bit PNG": (floods.grey_png, 2),
 }
 
