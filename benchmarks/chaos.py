@@ -1,4 +1,4 @@
-"""1,000 mixed jobs through 24 faults: `python -m benchmarks.chaos`."""
+"""1,000 mixed jobs through seven kinds of fault: `python -m benchmarks.chaos [ROUNDS]`."""
 
 import sys
 from base64 import b64decode
@@ -7,13 +7,13 @@ from benchmarks.running import temporary_cluster
 from tests.chaos import ChaosTest
 from tests.image.drawing import distance, pixels
 
-JOBS, FAULTS = 1000, 24
+JOBS = 1000
 
 if __name__ == "__main__":
     with temporary_cluster() as cluster:
         chaos = ChaosTest(cluster, images=True)
         baseline = chaos.run(JOBS)
-        faulted = chaos.run(JOBS, FAULTS)
+        faulted = chaos.run(JOBS, rounds=int(sys.argv[1]) if sys.argv[1:] else 2)
         changed = [(a, b) for a, b in zip(baseline, faulted, strict=True) if a != b]
         texts = sum(not before["image"] for before, _ in changed)
         drawn = [[pixels(b64decode(each["image"])) for each in p] for p in changed if p[0]["image"]]

@@ -5,17 +5,19 @@ import signal
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import cycle, islice
 
 import httpx2
 
+from tests.failover import Address, replica_of
 from tests.processes import eventually
 from tests.streams import frames
 from tests.text.checkpoints import save_random
 
-FAULTS = "kill a worker", "kill a gateway", "restart Redis", "freeze a worker"
+DURABLE = "--appendonly", "yes"
+SHORT_CONTEXT = 180  # too short for most of the jobs
 DIGITS = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "minItems": 40}
 KINDS = [
     {},
@@ -44,30 +46,46 @@ class ChaosTest:
     def __init__(self, cluster, images=False):
         self.model, self.images = str(cluster.folder / "model"), images
         save_random(self.model, "llama")
-        self.redis = cluster.redis("--appendonly", "yes")
+        self.cluster, self.redis = cluster, Address(cluster.redis(*DURABLE))
         models = [self.model] * 2 + ["demo"] * images
-        self.workers = [cluster.worker(self.redis.url, model, "--threads", 1) for model in models]
-        known = [word for model in models for word in ("--model", model)]
-        self.gateways = [
-            cluster.gateway(self.redis.url, *known, "--job-timeout", 90) for _ in range(2)
-        ]
+        self.workers = [self.start_worker(model) for model in models]
+        flags = [word for model in models for word in ("--model", model)]
+        flags += "--job-timeout 120 --max-stored-mb 16 --api-key user --api-key flood".split()
+        self.gateways = [cluster.gateway(self.redis.url, *flags, key="user") for _ in range(2)]
         self.gateways[0].wait_for_workers(self.model, 2)
-        self.http = httpx2.Client(timeout=120)
+        self.http = httpx2.Client(timeout=120, headers={"authorization": "Bearer user"})
         self.random, self.seen = random.Random(0), Counter()
+        # Each sets a fault up, yields the function that injects it, and then clears up.
+        self.faults = {
+            "kill a worker": lambda: self.kill(self.random.choice(self.workers)),
+            "kill a gateway": lambda: self.kill(self.random.choice(self.gateways)),
+            "restart Redis": lambda: self.kill(self.redis.primary),
+            "freeze a worker": self.freeze,
+            "fail Redis over": self.fail_over,
+            "flood": self.flood,
+            "rolling update": self.rolling_update,
+        }
 
-    def run(self, count, faults=0):
+    def start_worker(self, model, *flags):
+        return self.cluster.worker(self.redis.url, model, "--threads", 1, *flags)
+
+    def run(self, count, rounds=0):
         """Each job's outputs, by choice. Jobs go in waves, and a fault is injected in each wave."""
-        jobs, waves, futures = list(mixed_jobs(self.model, count, self.images)), max(faults, 1), []
+        jobs, futures = list(mixed_jobs(self.model, count, self.images)), []
+        faults = list(self.faults) * rounds
         with ThreadPoolExecutor(12) as pool:
-            for wave, fault in zip(range(waves), cycle(FAULTS)):
-                own = jobs[wave * count // waves : (wave + 1) * count // waves]
-                started = [pool.submit(self.run_job, *job) for job in own]
-                futures += started
-                if faults:
+            if not faults:
+                return list(pool.map(lambda job: self.run_job(*job), jobs))
+            for wave, fault in enumerate(faults):
+                own = jobs[wave * count // len(faults) : (wave + 1) * count // len(faults)]
+                eventually(partial(self.recovered, []), 200)
+                with self.faults[fault]() as inject:
+                    started = [pool.submit(self.run_job, *job) for job in own]
+                    futures += started
                     list(islice(as_completed(started), len(own) // 4))
                     self.seen["faults with jobs open"] += not all(f.done() for f in started)
-                    self.inject(fault)
-                eventually(partial(self.recovered, started), 200)
+                    inject()
+                    eventually(partial(self.recovered, started), 200)
         return [future.result() for future in futures]
 
     def recovered(self, futures):
@@ -79,18 +97,54 @@ class ChaosTest:
         live = [gateway.metric("latentgate_workers") for gateway in self.gateways]
         return min(live) >= len(self.workers) and all(future.done() for future in futures)
 
-    def inject(self, fault):
-        self.seen[fault] += 1
-        if fault == "freeze a worker":
+    @contextmanager
+    def kill(self, victim):
+        yield lambda: (victim.kill(), victim.start())
+
+    @contextmanager
+    def freeze(self):
+        def inject():
             worker = self.random.choice(self.workers)
             worker.signal(signal.SIGSTOP)
             time.sleep(7)  # past its lease
             worker.signal(signal.SIGCONT)
-            return
-        victims = {"kill a worker": self.workers, "kill a gateway": self.gateways}
-        victim = self.random.choice(victims.get(fault, [self.redis]))
-        victim.kill()
-        victim.start()
+
+        yield inject
+
+    @contextmanager
+    def fail_over(self):
+        old = self.redis.primary
+        yield partial(self.redis.fail_over, replica_of(self.cluster, old, *DURABLE))
+        old.stop()
+
+    @contextmanager
+    def flood(self):
+        """Another key fills the workers with wide jobs, and then its quota with large ones."""
+        post = partial(self.gateways[0].http.post, headers={"authorization": "Bearer flood"})
+        body = {"model": self.model, "prompt": "go", "ignore_eos": True, "background": True}
+        wide = body | {"n": 128, "max_tokens": 400}
+        responses = [post("/v1/completions", json=wide) for _ in range(12)]
+
+        def inject():
+            large = body | {"prompt": "x" * 1_000_000}
+            responses.extend(post("/v1/completions", json=large) for _ in range(20))
+
+        yield inject
+        self.seen["flood refused"] += sum(each.status_code == 429 for each in responses)
+        for each in 2 * [each for each in responses[::-1] if each.is_success]:
+            self.gateways[0].http.delete(each.headers["location"], **post.keywords)
+
+    @contextmanager
+    def rolling_update(self):
+        """One worker gives way to one with a shorter context, and that is rolled back."""
+        old, new = self.workers[0], self.start_worker(self.model, "--context-length", SHORT_CONTEXT)
+        self.gateways[0].wait_for_workers(self.model, 3)
+        self.workers[0] = new
+        yield old.stop
+        new.stop()
+        self.seen["jobs passed on"] += new.output().count("job passed on")
+        old.start()
+        self.workers[0] = old
 
     def run_job(self, path, body):
         """A job is sent again only if no gateway ever said that it had it."""

@@ -11,6 +11,11 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "Redis does not answer {{ $labels.instance }}."}
+      - alert: LatentgateStoreFull
+        expr: latentgate_store_used_bytes > 0.9 * (latentgate_store_limit_bytes > 0)
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "Redis is nearly full: raise maxmemory or lower --max-stored-mb."}
       # A pool at zero with nothing waiting is as it should be, and one that wakes takes minutes.
       - alert: LatentgateNoWorkers
         expr: >-
