@@ -14,6 +14,7 @@ from latentgate_models.contract.image import ImageRequest
 from latentgate_models.loader.gguf.names import is_gguf
 from latentgate_models.loader.hub import commit_of, locate
 from latentgate_models.text.inputs import generation_config
+from latentgate_models.text.pooling.config import is_pooling, read_pooling_config
 
 if TYPE_CHECKING:
     from latentgate_models.ops import Ops
@@ -53,6 +54,8 @@ def _check_configs(model: str, settings: EngineSettings, folder: Path) -> None:
         from latentgate_models.image.load import check_image_configs
 
         check_image_configs(folder, overrides)
+    elif is_pooling(folder):
+        read_pooling_config(folder)
     else:
         from latentgate_models.text.load import check_text_configs
 
@@ -141,5 +144,11 @@ def _load_text(
         settings.max_sequences or usual.max_sequences,
         settings.step_tokens or usual.step_tokens,
     )
+    if is_pooling(folder):
+        from latentgate_models.text.pooling.engine import load_pooling_engine
+
+        if loras:
+            raise LoadError("an embedding or reranking model takes no --lora: merge the adapter")
+        return load_pooling_engine(folder, ops, limits)
     draft = locate(settings.draft_model, check_text_configs) if settings.draft_model else None
     return load_text_engine(folder, ops, limits, loras, settings.speculate, draft, overrides)
