@@ -62,7 +62,7 @@ def _in_order(b: ir.IRBuilder, element: types.Type, sums: Line) -> Line:
     return [b.shuffle_vector(*sums, WORDS(half)) for half in (order[:LANES], order[LANES:])]
 
 
-def _row(b: ir.IRBuilder, array: Any, row: ir.Value) -> ir.Value:
+def row_address(b: ir.IRBuilder, array: Any, row: ir.Value) -> ir.Value:
     offset = b.mul(b.extract_value(array.strides, 0), row)
     return b.bitcast(b.gep(b.bitcast(array.data, BYTES), [offset]), FLOAT.as_pointer())
 
@@ -146,7 +146,7 @@ class Matmul:
         return [_in_order(b, self.element, list(map(b.load, totals))) for totals in sums]
 
     def inputs(self, rows: list[ir.Value]) -> list[ir.Value]:
-        return [_opaque(self.b, _row(self.b, self.x, row)) for row in rows]
+        return [_opaque(self.b, row_address(self.b, self.x, row)) for row in rows]
 
     def fetch_ahead(self, size: int) -> None:
         """For `size` bytes of the panel that a tile reads, it prefetches its part of as many."""
@@ -159,7 +159,7 @@ class Matmul:
     def _layer_tile(self, rows: list[ir.Value]) -> None:
         b = self.b
         for row in rows:  # a layer's output is too large to be in the cache
-            _prefetch(b, _row(b, self.out, row), 4 * PANEL, to_write=True)
+            _prefetch(b, row_address(b, self.out, row), 4 * PANEL, to_write=True)
         sums, bias = self.sums(rows), _widen(b, types.float32, self.bias.data)
         sums = [list(map(b.fadd, line, bias)) for line in sums]
         columns = b.extract_value(self.out.shape, 1)
@@ -173,7 +173,11 @@ class Matmul:
     def _write(self, rows: list[ir.Value], sums: list[Line], masks: Line | None = None) -> None:
         b = self.b
         places = [
-            (b.gep(_row(b, self.out, row), [I64(half * LANES)]), value, masks and masks[half])
+            (
+                b.gep(row_address(b, self.out, row), [I64(half * LANES)]),
+                value,
+                masks and masks[half],
+            )
             for row, line in zip(rows, sums, strict=True)
             for half, value in enumerate(line)
         ]
