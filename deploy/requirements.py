@@ -5,8 +5,8 @@ import sys
 import tomllib
 from pathlib import Path
 
-WORKER_ONLY = """accelerate diffusers isal jinja2 llguidance numba protobuf psutil safetensors
-sentencepiece tokenizers torch transformers""".split()
+WORKER_ONLY = """accelerate diffusers greenlet isal jinja2 llguidance numba protobuf psutil
+safetensors sentencepiece tokenizers torch transformers""".split()
 
 if __name__ == "__main__":
     left_out = {"gateway": WORKER_ONLY, "worker": []}[sys.argv[1]]

@@ -17,9 +17,16 @@ from latentgate_models.text.load import load_text_engine
 from tests.image import checkpoints, drawing
 from tests.ops import backends
 from tests.text import test_diffusion as diffusion
-from tests.text.checkpoints import LIMITS, job, random_tokens, run, save_random, tokens_of
-from tests.text.test_decoder import save_adapter
-from tests.text.test_paths import PAGED, UNBATCHED
+from tests.text.checkpoints import (
+    LIMITS,
+    job,
+    random_tokens,
+    run,
+    save_adapter,
+    save_random,
+    tokens_of,
+)
+from tests.text.families import PAGED
 
 pytestmark = backends.ON_GPU.marks
 
@@ -85,9 +92,9 @@ def assert_writes_alike(folder, tokens=2, loading=(), models=("m",), **fields):
     assert (first == second).mean() >= 0.7
 
 
-@pytest.mark.parametrize("family", [*PAGED, "lfm2", "mamba", "bloom"])
+@pytest.mark.parametrize("family", [*PAGED, "mamba", "bloom"])
 def test_a_text_family(tmp_path, family):
-    options = (PAGED | UNBATCHED)[family] | {"dtype": torch.bfloat16}
+    options = PAGED.get(family, {}) | {"dtype": torch.bfloat16}
     save_random(tmp_path, family.split()[0], **options)
     assert_writes_alike(tmp_path)
 

@@ -20,6 +20,7 @@ ATTENTIONS = [
     (9, 3, 64, Attention(0.125)),
     (2, 2, 20, Attention(1.0, window=37)),
     (4, 1, 80, Attention(0.3, window=270, soft_cap=5.0)),
+    (2, 1, 16, Attention(0.5, window=100, chunked=True)),
     (4, 2, 16, Attention(0.25, sinks=torch.tensor([-1.0, 0, 2, 30]))),
 ]
 CUTS = [1, 2, 45, 255, 256, 257, 530, 599]

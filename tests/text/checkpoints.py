@@ -4,9 +4,15 @@ import json
 import random
 
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from latentgate_models.contract import Done, Failed, Job
 from latentgate_models.contract.text import Delta, Echo, Sampling, TextRequest
@@ -24,6 +30,18 @@ SMALL = {
     "pad_token_id": 256,
     "bos_token_id": 256,
     "eos_token_id": 256,
+}
+TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "depth": 1,
+    "num_attention_heads": 2,
+    "num_heads": 2,
+    "out_hidden_size": SMALL["hidden_size"],
+    "projector_input_dim": 32,
+    "projector_output_dim": 32,
+    "vision_output_dim": 32,
 }
 GREEDY = Sampling(temperature=0)
 
@@ -55,6 +73,24 @@ def save_random(folder, family, dtype=torch.float32, **options):
     return oracle(folder)
 
 
+def save_multimodal(folder, family, **options):
+    """With a small image tower, in the layout of the family's downloads."""
+    torch.manual_seed(0)
+    tower = AutoConfig.for_model(family).vision_config
+    small = tower and {name: size for name, size in TOWER.items() if hasattr(tower, name)}
+    config = AutoConfig.for_model(family, text_config=SMALL | options, vision_config=small)
+    shake(AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    save_byte_tokenizer(folder)
+    return oracle(folder, AutoModelForImageTextToText)
+
+
+def save_adapter(base, folder, **options):
+    torch.manual_seed(len(options))
+    config = LoraConfig(init_lora_weights=False, **options)
+    get_peft_model(oracle(base), config).save_pretrained(folder)
+    return PeftModel.from_pretrained(oracle(base), folder)
+
+
 def update_tensors(folder, tensors, name="model.safetensors"):
     """`None` takes a tensor out."""
     merged = load_file(folder / name) | tensors
@@ -66,10 +102,8 @@ def update_json(path, **values):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | values))
 
 
-def oracle(folder):
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
+def oracle(folder, kind=AutoModelForCausalLM):
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def random_tokens(length, seed=0):

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoTokenizer
 
 from latentgate.settings import EngineSettings
@@ -30,6 +29,7 @@ from tests.text.checkpoints import (
     oracle,
     rope,
     run,
+    save_adapter,
     save_random,
     tokens_of,
 )
@@ -91,13 +91,6 @@ def test_real_weights_give_transformers_greedy_tokens(name):
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         logits = model(torch.tensor([prompt + tokens_of(log)])).logits[0, len(prompt) - 1 : -1]
         assert tokens_of(log) == logits.argmax(-1).tolist()
-
-
-def save_adapter(base, folder, **options):
-    torch.manual_seed(len(options))
-    config = LoraConfig(init_lora_weights=False, **options)
-    get_peft_model(oracle(base), config).save_pretrained(folder)
-    return PeftModel.from_pretrained(oracle(base), folder)
 
 
 def test_adapters_and_the_base_share_a_batch_and_no_cache(tmp_path):

@@ -17,30 +17,31 @@ from tests.text.checkpoints import (
     greedy,
     job,
     run,
+    save_adapter,
     save_random,
     tokens_of,
     update_json,
     update_tensors,
 )
-from tests.text.test_decoder import FAMILIES, save_adapter
+from tests.text.families import PAGED
+from tests.text.test_decoder import FAMILIES
 from tests.text.test_diffusion import save_bert, save_gemma
-from tests.text.test_paths import PAGED, UNBATCHED
 
-CAUSAL = FAMILIES | PAGED | UNBATCHED
+CAUSAL = FAMILIES | PAGED
 DIFFUSION = {"bert": save_bert, "diffusion_gemma": save_gemma}
 
 
 def save(folder, family):
     if family in DIFFUSION:
         return DIFFUSION[family](folder)
-    return save_random(folder, family.split()[0], **CAUSAL[family])
+    return save_random(folder, family.split()[0], **CAUSAL.get(family, {}))
 
 
 def load(folder, **options):
     return load_text_engine(folder, ReferenceOps(), LIMITS, **options)
 
 
-@pytest.mark.parametrize("family", [*CAUSAL, *DIFFUSION])
+@pytest.mark.parametrize("family", [*FAMILIES, "gpt2", "deepseek_v3", "bloom", *DIFFUSION])
 def test_an_unknown_tensor_stops_the_start(tmp_path, family):
     save(tmp_path, family)
     names = [name for name in load_file(tmp_path / "model.safetensors") if "vision" not in name]

@@ -1,123 +1,195 @@
-"""Decoders other than the native one, against transformers."""
+"""transformers' networks on the batched paths, against transformers."""
+
+import json
+import logging
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from latentgate_models.contract import LoadError
+from latentgate_models.contract.text import Sampling
 from latentgate_models.loader.hub import locate
+from latentgate_models.ops import Attention, Span
 from latentgate_models.ops.cpu.backend import CpuOps
+from latentgate_models.text.core.cache_spec import AttentionSpec
 from latentgate_models.text.limits import Limits
 from latentgate_models.text.load import load_text_engine
-from latentgate_models.text.models.transformers_paged import PagedNetwork
-from latentgate_models.text.models.transformers_unbatched import UnbatchedNetwork
+from latentgate_models.text.models.networks import check
+from latentgate_models.text.models.networks.paged import PagedNetwork
+from latentgate_models.text.models.networks.per_sequence import PerSequenceNetwork
 from tests.text.checkpoints import (
     LIMITS,
+    PROMPTS,
     SMALL,
     assert_matches,
+    deltas,
     greedy,
     job,
     oracle,
     random_tokens,
     rope,
     run,
-    save_byte_tokenizer,
+    save_adapter,
+    save_multimodal,
     save_random,
-    shake,
     tokens_of,
 )
+from tests.text.families import DEEPSEEK, GEMMA, GEMMA_4, MULTIMODAL, PAGED, PER_SEQUENCE, QWEN_MOE
 
-WINDOW = {"sliding_window": 21}
-MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
-GEMMA = MIXED | {"head_dim": 16, "query_pre_attn_scalar": 20}
-PAGED = {
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 9.0},
-    "gemma2 in bf16": GEMMA | {"dtype": torch.bfloat16},
-    "gemma3_text": GEMMA,
-    "phi3": WINDOW | {"dtype": torch.bfloat16},
-    "olmo2": {},
-    "smollm3": MIXED | {"use_sliding_window": True, "no_rope_layer_interval": 2},
-    "gpt_oss": MIXED | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
-}
-FACTORS = {"short_factor": [1.0] * 6, "long_factor": [3.0] * 6}
-UNBATCHED = {
-    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
-    "jamba": {
-        "attn_layer_period": 2,
-        "attn_layer_offset": 1,
-        "num_experts": 2,
-        "use_mamba_kernels": False,
-    },
-    "mamba": {},
-    "bloom": {},
-    "gemma in bf16": {"head_dim": 16, "dtype": torch.bfloat16},
-    "xglm in bf16": {"ffn_dim": 72, "dtype": torch.bfloat16},  # its positions are computed
-    "llama4_text": {
-        "attention_chunk_size": 16,
-        "num_local_experts": 2,
-        "intermediate_size_mlp": 32,
-        "head_dim": 16,
-        "no_rope_layer_interval": 2,
-    },
-    "qwen2_moe": WINDOW
-    | {
-        "use_sliding_window": True,
-        "num_experts": 4,
-        "moe_intermediate_size": 16,
-        "shared_expert_intermediate_size": 16,
-    },
-    "phi3 with LongRoPE": {"original_max_position_embeddings": 42}
-    | rope("longrope", original_max_position_embeddings=42, **FACTORS),
-    "llama with another activation": {"hidden_act": "gelu"},
-    "llama with a stray window": WINDOW,
-    "llama with dynamic RoPE": {
-        "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
-    },
-}
+
+def load(folder, loras={}):  # noqa: B006
+    return load_text_engine(folder, CpuOps(), LIMITS, loras)
 
 
 @pytest.mark.parametrize("family", PAGED)
 def test_a_paged_family(tmp_path, family):
     model = save_random(tmp_path, family.split()[0], **PAGED[family])
-    engine = load_text_engine(tmp_path, CpuOps(), LIMITS)
+    engine = load(tmp_path)
     assert isinstance(engine.runner.model, PagedNetwork)
     assert_matches(engine, model)
 
 
-def test_gemma_3_with_its_image_tower(tmp_path):
-    tower = {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-    }
-    config = AutoConfig.for_model("gemma3", text_config=SMALL | GEMMA, vision_config=tower)
-    torch.manual_seed(0)
-    shake(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
-    save_byte_tokenizer(tmp_path)
-    engine = load_text_engine(tmp_path, CpuOps(), LIMITS)
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_a_multimodal_checkpoint_serves_text(tmp_path, family):
+    model = save_multimodal(tmp_path, family, **MULTIMODAL[family])
+    engine = load(tmp_path)
     assert isinstance(engine.runner.model, PagedNetwork)
-    assert_matches(engine, oracle(tmp_path))
-
-
-@pytest.mark.parametrize("family", UNBATCHED)
-def test_any_other_model_runs_unbatched_and_says_so(tmp_path, caplog, family):
-    model = save_random(tmp_path, family.split()[0], **UNBATCHED[family])
-    engine = load_text_engine(tmp_path, CpuOps(), LIMITS)
-    assert isinstance(engine.runner.model, UnbatchedNetwork)
-    assert "unbatched" in caplog.text
     assert_matches(engine, model)
 
 
-def test_an_unbatched_model_survives_a_cancel_and_continues_a_log(tmp_path):
-    save_random(tmp_path, "lfm2", **UNBATCHED["lfm2"])
-    engine, ours = load_text_engine(tmp_path, CpuOps(), LIMITS), job("j", random_tokens(9))
-    [whole] = run(engine, ours)
+@pytest.mark.parametrize(
+    ("family", "options", "specs"),
+    [
+        ("gemma4_text", GEMMA_4, [AttentionSpec(2, 16, 21), AttentionSpec(1, 32)]),
+        ("deepseek_v3", DEEPSEEK, [AttentionSpec(1, 20 + 8)] * 3),
+    ],
+)
+def test_shared_and_latent_layers_cache_no_more_than_they_need(tmp_path, family, options, specs):
+    save_random(tmp_path, family, **options)
+    assert load(tmp_path).runner.model.cache_specs == specs
+
+
+def test_embeddings_and_positions_of_three_axes_can_be_given(tmp_path):
+    model = save_multimodal(tmp_path, "qwen3_vl", **MULTIMODAL["qwen3_vl"])
+    network, span = load(tmp_path).runner.model, Span([0] * 9, 0, [0], 9)
+    for _ in range(3):  # the last is a replay
+        embeddings, positions = torch.randn(9, 48), torch.randint(30, (3, 9))
+        expected = model(
+            inputs_embeds=embeddings[None],
+            position_ids=positions[:, None],
+            attention_mask=torch.ones(1, 9),
+        )
+        ours = network.forward([span], [], embeddings, positions)
+        torch.testing.assert_close(ours, expected.logits[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", PER_SEQUENCE)
+def test_layers_with_no_kernel_run_for_each_sequence_and_start_up_says_so(tmp_path, caplog, family):
+    options, path = PER_SEQUENCE[family]
+    model = save_random(tmp_path, family.split()[0], **options)
+    engine = load(tmp_path)
+    assert isinstance(engine.runner.model, PerSequenceNetwork)
+    assert f"runs {path}, with no prefix cache" in caplog.text
+    assert_matches(engine, model)
+
+
+def test_per_sequence_passes_share_their_matmuls_and_continue_a_log(tmp_path):
+    save_random(tmp_path, "bloom")
+    ops, rows = CpuOps(), []
+    engine, linear = load_text_engine(tmp_path, ops, LIMITS), ops.linear
+    ops.linear = lambda x, *rest: rows.append(len(x)) or linear(x, *rest)
+    jobs = [job(str(i), random_tokens(9, i)) for i in range(3)]
+    whole, *_ = run(engine, *jobs)
+    assert set(rows) == {27, 3}
     engine.add(engine.prepare(job("cancelled", random_tokens(5)), []))
     engine.step()
     engine.cancel("cancelled")
-    assert run(engine, ours, log=whole[:5]) == [whole]
+    assert run(engine, jobs[0], log=whole[:5]) == [whole]
+
+
+def test_longrope_goes_by_each_sequences_own_length(tmp_path):
+    factors = {"short_factor": [1.0] * 6, "long_factor": [3.0] * 6}
+    length = {"original_max_position_embeddings": 42}
+    model = save_random(tmp_path, "phi3", **length | rope("longrope", **length, **factors))
+    engine = load(tmp_path)
+    assert isinstance(engine.runner.model, PagedNetwork)
+    assert_matches(engine, model)  # one prompt stays short, one crosses, and one starts long
+    cached = PROMPTS[-1][:35]  # under the long frequencies
+    assert tokens_of(*run(engine, job("j", cached, 6))) == greedy(model, cached, 6)
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_yarns_factor_extends_the_context(tmp_path, family):
+    model = save_random(tmp_path, family, max_position_embeddings=64, **rope("yarn", factor=4.0))
+    engine = load(tmp_path)
+    assert engine.info.context_length == 256
+    assert_matches(engine, model)
+
+
+@pytest.mark.parametrize(("family", "options"), [("qwen2_moe", QWEN_MOE), ("gemma4_text", GEMMA_4)])
+def test_output_is_the_same_to_the_bit_in_any_batch(tmp_path, family, options):
+    save_random(tmp_path, family, torch.bfloat16, **options)
+    jobs = [
+        job(str(i), random_tokens(3 + 2 * i, i), 6, Sampling(1.0), seed=i, logprobs=0)
+        for i in range(40)
+    ]
+    together, engine = run(load(tmp_path), *jobs), load(tmp_path)
+    for i in range(0, 40, 8):
+        assert deltas(*run(engine, jobs[i])) == deltas(together[i])
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "targets"),
+    [
+        ("gpt2", {}, ["c_attn", "c_fc"]),
+        ("gemma2", GEMMA, "all-linear"),
+        ("deepseek_v3", DEEPSEEK, ["q_b_proj", "kv_b_proj", "o_proj"]),
+        ("bloom", {}, "all-linear"),
+    ],
+)
+def test_an_adapter_shares_the_batch_with_its_base(tmp_path, family, options, targets):
+    base, prompt = tmp_path / "base", PROMPTS[1]
+    models = {
+        "m": save_random(base, family, **options),
+        "a": save_adapter(
+            base, tmp_path / "a", r=4, target_modules=targets, fan_in_fan_out=family == "gpt2"
+        ),
+    }
+    engine = load(base, {"a": tmp_path / "a"})
+    logs = run(engine, *(job(name, prompt, model=name) for name in models))
+    assert list(map(tokens_of, logs)) == [greedy(model, prompt, 12) for model in models.values()]
+    assert_matches(engine, models["a"], "a")
+
+
+def test_the_verdict_is_remembered_unless_its_file_is_damaged(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    caplog.set_level(logging.INFO)
+    config = AutoConfig.for_model("olmo2", **SMALL)
+    verdicts = [check.choose_path(config), check.choose_path(config)]
+    assert caplog.text.count("checking") == 1
+    [file] = tmp_path.rglob("*.json")
+    file.write_text(json.dumps(["paged"]))
+    assert [*verdicts, check.choose_path(config)] == [("paged", "")] * 3
+    assert caplog.text.count("checking") == 2
+
+
+def test_the_check_reaches_past_a_real_chunk_size(monkeypatch):
+    config = AutoConfig.for_model("llama4_text", num_hidden_layers=4)
+    assert config.attention_chunk_size > 1000
+    assert check.check(config).path == "paged"
+    monkeypatch.setattr("latentgate_models.text.models.layers.attention.Attention", _unchunked)
+    assert check.check(config).path == "per-sequence"
+
+
+def _unchunked(*fields):
+    return Attention(*fields[:-1])
+
+
+def test_a_network_that_looks_ahead_is_refused(tmp_path):
+    save_random(tmp_path, "gemma3_text", **GEMMA, use_bidirectional_attention=True)
+    with pytest.raises(LoadError, match="no causal language model"):
+        load(tmp_path)
 
 
 def test_gpt2s_real_weights():
@@ -133,4 +205,4 @@ def test_gpt2s_real_weights():
 def test_missing_weights_are_never_made_up(tmp_path):
     save_random(tmp_path, "llama").model.save_pretrained(tmp_path)
     with pytest.raises(LoadError, match="lm_head"):
-        load_text_engine(tmp_path, CpuOps(), LIMITS)
+        load(tmp_path)

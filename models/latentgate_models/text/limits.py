@@ -109,6 +109,8 @@ class _Costs:
         self.block, self.window_block, self.slot = (
             KvCache(ops, kind, SMALLEST).nbytes for kind in (full, sliding, states)
         )
+        opaque = [spec for spec in specs if isinstance(spec, OpaqueSpec)]
+        self.block += sum(spec.token_bytes for spec in opaque) * ops.block_size
 
     def of_blocks(self, tokens: int) -> int:
         """The bytes for a sequence of that length."""

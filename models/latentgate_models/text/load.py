@@ -1,11 +1,12 @@
 """Builds the text engine for a checkpoint's folder, on the fastest forward path that fits it."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -17,8 +18,8 @@ from latentgate_models.loader.checkpoint import read_config, read_generation_con
 from latentgate_models.loader.gguf.names import is_gguf
 from latentgate_models.loader.safetensors import weight_files
 from latentgate_models.ops import AsyncOps, Ops
-from latentgate_models.text.core.block_pool import BlockPool
-from latentgate_models.text.core.cache_spec import CacheSize
+from latentgate_models.text.core.cache_spec import CacheSize, CacheSpec
+from latentgate_models.text.core.long_rope import LongRope
 from latentgate_models.text.core.scheduler import Scheduler
 from latentgate_models.text.engine import TextEngine
 from latentgate_models.text.inputs.generation_config import (
@@ -29,6 +30,7 @@ from latentgate_models.text.inputs.generation_config import (
 from latentgate_models.text.inputs.processor import InputProcessor
 from latentgate_models.text.inputs.tokenizer import Vocabulary
 from latentgate_models.text.limits import Limits
+from latentgate_models.text.models.base import Model
 from latentgate_models.text.models.decoder import Decoder
 from latentgate_models.text.models.decoder_config import NotNativeError, read_decoder_config
 from latentgate_models.text.models.decoder_weights import read_weights
@@ -59,13 +61,12 @@ def load_text_engine(
         small = _Checkpoint(draft, None) if draft else None
         for each in filter(None, [folder, draft]):
             _check_weight_files(each, loras.values())
-        try:
-            engine = loader.native(loras, small)
-        except NotNativeError as error:
-            if loras or draft:
-                message = f"--lora and --draft-model need the native decoder, which lacks {error}"
-                raise LoadError(message) from None
-            engine = loader.from_transformers(str(error))
+        if not loader.checkpoint.diffuses:
+            engine = loader.autoregressive(loras, small)
+        elif loras or draft:
+            raise LoadError("--lora and --draft-model are not supported for diffusion models")
+        else:
+            engine = loader.diffusion()
     _warm_up(engine)
     return engine
 
@@ -108,12 +109,20 @@ class _Checkpoint:
             self.defaults = merge_defaults(read_generation_config(folder), overrides, kind)
         if self.diffuses and self.defaults.get("repetition_penalty", 1) != 1:
             raise not_applied("repetition_penalty")
-        self.trained = max(getattr(text, "max_position_embeddings", 0) or 0, 0) or UNSTATED_CONTEXT
+        self.trained = _trained_context(text)
         ends = [getattr(text, "eos_token_id", None), self.defaults.get("eos_token_id")]
         listed = [token for end in ends for token in (end if isinstance(end, list) else [end])]
         if not hasattr(text, "vocab_size"):
             raise LoadError(f"{folder} holds a {kind}, which is no text model")
         self.vocabulary = Vocabulary(folder, text.vocab_size, listed)
+
+
+class _Weights(NamedTuple):
+    """A model that is in memory, and has no cache yet."""
+
+    cache_specs: list[CacheSpec]
+    with_cache: Callable[[CacheSize, int], Model]  # given the context length too
+    short_context: int | None = None  # LongRoPE's
 
 
 @dataclass
@@ -123,76 +132,71 @@ class _Loader:
     limits: Limits
     speculate: bool
 
-    def native(self, loras: Mapping[str, Path], draft: _Checkpoint | None) -> Engine[Any]:
-        checkpoints = [self.checkpoint, *filter(None, [draft])]
-        configs = [read_decoder_config(each.config) for each in checkpoints]
-        if draft and not self.checkpoint.vocabulary.agrees_with(draft.vocabulary):
+    def autoregressive(self, loras: Mapping[str, Path], draft: _Checkpoint | None) -> Engine[Any]:
+        checkpoint, ops, limits = self.checkpoint, self.ops, self.limits
+        checkpoints = [checkpoint, *filter(None, [draft])]
+        rows = limits.step_tokens * len(checkpoints)  # a draft re-reads a token of each chunk
+        if draft and not checkpoint.vocabulary.agrees_with(draft.vocabulary):
             raise LoadError("the draft model has other tokens than the model that it drafts for")
-        adapters = [{name: Adapter(path) for name, path in loras.items()}, {}]
-        weights = [
-            read_weights(each.folder, config, self.ops, own)
-            for each, config, own in zip(checkpoints, configs, adapters, strict=False)
-        ]
-        rows = self.limits.step_tokens * len(checkpoints)  # a draft re-reads a token of each chunk
+        weights = self._read(loras, draft, rows)
         # Logits take gigabytes on a GPU, so their room is held while its free memory is measured.
-        columns = sum(config.vocabulary for config in configs)
-        logits = torch.empty(rows, columns, dtype=self.ops.dtype, device=self.ops.device)
-        cache_size, context = self.limits.cache(
-            self.ops, self.checkpoint.trained, [spec for c in configs for spec in c.cache_specs]
-        )
+        columns = sum(each.config.get_text_config().vocab_size for each in checkpoints)
+        logits = torch.empty(rows, columns, dtype=ops.dtype, device=ops.device)
+        specs = [spec for each in weights for spec in each.cache_specs]
+        cache_size, context = limits.cache(ops, checkpoint.trained, specs)
         del logits
-        model, *small = (
-            Decoder(self.ops, config, own, cache_size, context, rows)
-            for config, own in zip(configs, weights, strict=True)
-        )
+        if draft and cache_size.opaque:
+            raise LoadError("--draft-model needs a model whose layers all run on the paged cache")
+        model, *small = (each.with_cache(cache_size, context) for each in weights)
         size = min(each.vocabulary.size for each in checkpoints)
-        proposer = (
-            DraftModelProposer(ModelRunner(small[0], self.ops, size), size)
-            if small
-            else NgramProposer()
+        proposer: Proposer | None = (
+            DraftModelProposer(ModelRunner(small[0], ops, size), size) if small else NgramProposer()
         )
-        runner = ModelRunner(model, self.ops)
-        if isinstance(self.ops, AsyncOps):
+        if cache_size.opaque or not self.speculate:
+            proposer = None
+        runner = ModelRunner(model, ops)
+        if isinstance(ops, AsyncOps) and isinstance(model, Decoder):
             for decoder in model, *small:
-                capture_graphs(decoder, self.ops, self.limits.step_tokens, context, cache_size)
+                capture_graphs(decoder, ops, limits.step_tokens, context, cache_size)
             if not (small and self.speculate):
-                runner = OverlapRunner(model, self.ops)
-        return self._engine(runner, cache_size, context, proposer, loras)
+                runner = OverlapRunner(model, ops)
+        scheduler = Scheduler.for_cache(
+            cache_size, ops.block_size, limits.max_sequences, limits.step_tokens
+        )
+        inputs = InputProcessor(checkpoint.vocabulary, context, checkpoint.defaults, loras)
+        short = weights[0].short_context
+        return TextEngine(runner, inputs, scheduler, proposer, LongRope(short) if short else None)
 
-    def from_transformers(self, reason: str) -> Engine[Any]:
+    def _read(
+        self, loras: Mapping[str, Path], draft: _Checkpoint | None, rows: int
+    ) -> list[_Weights]:
+        """The model, then its draft model."""
+        try:
+            small = [self._native(draft, {}, rows)] if draft else []
+        except NotNativeError as error:
+            message = f"a --draft-model must fit the native decoder, which lacks {error}"
+            raise LoadError(message) from None
+        with suppress(NotNativeError):
+            return [self._native(self.checkpoint, loras, rows), *small]
+        return [self._from_transformers(loras), *small]
+
+    def _native(self, checkpoint: _Checkpoint, loras: Mapping[str, Path], rows: int) -> _Weights:
+        config = read_decoder_config(checkpoint.config)
+        weights = read_weights(checkpoint.folder, config, self.ops, _adapters(loras))
+        build = partial(Decoder, self.ops, config, weights, step_tokens=rows)
+        return _Weights(config.cache_specs, build)
+
+    def _from_transformers(self, loras: Mapping[str, Path]) -> _Weights:
         # Importing transformers' networks takes seconds, which the native decoder is spared.
-        from latentgate_models.text.models import transformers_paged as paged
-        from latentgate_models.text.models.transformers_loader import load_network
-        from latentgate_models.text.models.transformers_unbatched import UnbatchedNetwork
+        from latentgate_models.text.models.networks.load import load_batched
 
-        folder, config, ops = self.checkpoint.folder, self.checkpoint.config, self.ops
-        if self.checkpoint.diffuses:
-            return self._diffusion()
-        causal = transformers.AutoModelForCausalLM
-        if paged.can_page(config):
-            network = load_network(causal, folder, ops, attn_implementation=paged.IMPLEMENTATION)
-            cache_size, context = self.limits.cache(
-                ops, self.checkpoint.trained, paged.cache_specs(config)
-            )
-            return self._engine(
-                ModelRunner(paged.PagedNetwork(network, ops, cache_size), ops),
-                cache_size,
-                context,
-                NgramProposer(),
-            )
-        context = self.limits.context(self.checkpoint.trained)
-        model = UnbatchedNetwork(load_network(causal, folder, ops), context)
-        logger.warning(
-            "running one sequence at a time, unbatched: the batched paths lack %s", reason
+        folder, config = self.checkpoint.folder, self.checkpoint.config
+        network = load_batched(folder, config, self.ops, _adapters(loras))
+        return _Weights(
+            network.cache_specs, lambda size, _: network.allocate(size), network.short_context
         )
-        # The scheduler still counts blocks, though none holds anything.
-        scheduler = Scheduler(
-            BlockPool(1, context), max_sequences=1, step_tokens=context, prefix_caching=False
-        )
-        inputs = InputProcessor(self.checkpoint.vocabulary, context, self.checkpoint.defaults)
-        return TextEngine(ModelRunner(model, ops), inputs, scheduler)
 
-    def _diffusion(self) -> Engine[Any]:
+    def diffusion(self) -> Engine[Any]:
         from latentgate_models.text.diffusion.engine import DiffusionEngine
         from latentgate_models.text.diffusion.gemma import GemmaDenoiser
         from latentgate_models.text.diffusion.masked import MaskedDenoiser
@@ -217,20 +221,19 @@ class _Loader:
         inputs = InputProcessor(vocabulary, self.limits.context(self.checkpoint.trained), defaults)
         return DiffusionEngine(GemmaDenoiser(network, ops), inputs, capacity)
 
-    def _engine(
-        self,
-        runner: ModelRunner,
-        cache_size: CacheSize,
-        context: int,
-        proposer: Proposer,
-        adapters: Collection[str] = (),
-    ) -> Engine[Any]:
-        limits, checkpoint = self.limits, self.checkpoint
-        scheduler = Scheduler.for_cache(
-            cache_size, self.ops.block_size, limits.max_sequences, limits.step_tokens
-        )
-        inputs = InputProcessor(checkpoint.vocabulary, context, checkpoint.defaults, adapters)
-        return TextEngine(runner, inputs, scheduler, proposer if self.speculate else None)
+
+def _adapters(loras: Mapping[str, Path]) -> dict[str, Adapter]:
+    return {name: Adapter(path) for name, path in loras.items()}
+
+
+def _trained_context(text: Any) -> int:
+    """A config may leave `max_position_embeddings` at the length that YaRN's factor extends."""
+    stated = max(getattr(text, "max_position_embeddings", 0) or 0, 0)
+    rope = getattr(text, "rope_parameters", None) or {}
+    for each in rope, *rope.values():  # each kind of layer may have its own
+        if isinstance(each, dict) and each.get("rope_type") == "yarn" and each.get("factor"):
+            stated = max(stated, int(each["factor"] * each["original_max_position_embeddings"]))
+    return stated or UNSTATED_CONTEXT
 
 
 def _is_masked(config: Any) -> bool:

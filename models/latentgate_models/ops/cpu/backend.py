@@ -11,7 +11,7 @@ from torch import Tensor
 
 from latentgate_models.cgroup import usable_cores
 from latentgate_models.contract import LoadError
-from latentgate_models.ops import Attention, Batch, Experts, Logprobs, SamplingRow, Span
+from latentgate_models.ops import Attention, Batch, ExpertMlps, Experts, Logprobs, SamplingRow, Span
 from latentgate_models.ops.cpu.kernels import attention, matmul, moe, quantized, rowwise, sampling
 from latentgate_models.ops.cpu.kernels.attention import (
     KV_TILE,
@@ -26,6 +26,7 @@ from latentgate_models.ops.cpu.runtime.compiler import Argument
 from latentgate_models.ops.cpu.runtime.memory import Arena, Workspace
 from latentgate_models.ops.cpu.runtime.program import Program
 from latentgate_models.ops.cpu.runtime.thread_pool import ThreadPool
+from latentgate_models.ops.cpu.runtime.trace import Tracer
 from latentgate_models.ops.cpu.tile import PANEL, TILE_ROWS
 from latentgate_models.ops.cpu.vector import HAS_BF16, LANES
 from latentgate_models.ops.formats import Matrix
@@ -57,7 +58,8 @@ class CpuOps(CpuRecurrentOps):
         self._rounded = 0  # by how many the weights that round their rows outnumber the others
         self._weights = Arena()
         self._programs: dict[Hashable, Program] = {}
-        self._workspace = Workspace(moved=self._programs.clear)
+        self._tracer = Tracer(self._pool.run)
+        self._workspace = Workspace(moved=self._forget_recordings)
         self._recording: Program | None = None
 
     def pack(self, weight: Matrix, bias: Tensor | None = None, exact: bool = False) -> Packed:
@@ -135,6 +137,9 @@ class CpuOps(CpuRecurrentOps):
             del self._programs[next(iter(self._programs))]
         self._pool.run(program)
 
+    def trace(self, key: Hashable, forward: Callable[[], Tensor]) -> Tensor:
+        return self._tracer.run(key, forward)
+
     def embed(self, tokens: list[int], table: Packed) -> Tensor:
         return table.columns(tokens)
 
@@ -185,28 +190,40 @@ class CpuOps(CpuRecurrentOps):
         paged: tuple[Argument, ...] = keys, values, batch.positions, *batch.plan_for(config.window)
         self._launch(attention.store_kv, tasks, k, v, *paged, operands)
         sinks = NO_FLOATS if config.sinks is None else config.sinks
-        settings = float(config.scale), config.window or 2**40, float(config.soft_cap or 0), sinks
+        reach = config.window or 2**40, config.chunked
+        settings = float(config.scale), *reach, float(config.soft_cap or 0), sinks
         self._launch(attention.attend, tasks, q, *paged, *settings, out, scratch, operands)
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
-        (rows, width), inner = x.shape, experts.down.depth
-        pairs, floats = rows * experts.chosen, self._workspace.array
-        ints = partial(floats, dtype=np.int32)
-        logits, topk_weights = (
-            floats("router", rows, experts.count),
-            floats("topk_weights", rows, experts.chosen),
-        )
-        chosen, sources = ints("chosen", rows, experts.chosen), ints("sources", pairs)
-        groups = ints("groups", min(experts.count, pairs), 3)
-        sorted_rows = floats("sorted", pairs, width)
-        gate_up, gated = floats("gate_up", pairs, 2 * inner), floats("gated", pairs, inner)
+        rows, array = x.shape[0], self._workspace.array
+        logits = array("router", rows, experts.count)
+        topk_weights = array("topk_weights", rows, experts.chosen)
+        chosen = array("chosen", rows, experts.chosen, dtype=np.int32)
         self._grouped_matmul(x, _row_groups(rows, 2 * TILE_ROWS), experts.router, logits, False)
         self._launch(moe.topk_softmax, rows, logits, experts.normalize, chosen, topk_weights)
-        self._launch(moe.sort_by_expert, 1, chosen, ints("cursors", experts.count), groups, sources)
+        mlps = ExpertMlps(experts.gate_up, experts.down, experts.count, 2 * experts.down.depth)
+        self.routed_experts(x, chosen, topk_weights, mlps, out)
+
+    def routed_experts(
+        self, x: Tensor, chosen: Rows, topk_weights: Rows, mlps: ExpertMlps, out: Tensor
+    ) -> None:
+        (rows, width), pairs, floats = x.shape, math.prod(chosen.shape), self._workspace.array
+        ints = partial(floats, dtype=np.int32)
+        sources, groups = ints("sources", pairs), ints("groups", min(mlps.total, pairs), 3)
+        sorted_rows = floats("sorted", pairs, width)
+        self._launch(moe.sort_by_expert, 1, chosen, ints("cursors", mlps.total), groups, sources)
         self._launch(rowwise.take, pairs, x, sources, sorted_rows)
-        self._grouped_matmul(sorted_rows, groups, experts.gate_up, gate_up, False)
-        self._launch(rowwise.swiglu, pairs, gate_up, gated)
-        self._grouped_matmul(gated, groups, experts.down, sorted_rows, False)
+        gated: Rows
+        if mlps.activation:
+            up = x.new_empty(pairs, mlps.columns)
+            self._grouped_matmul(sorted_rows, groups, mlps.up, up, False)
+            gated = mlps.activation(up).contiguous()
+        else:
+            gate_up = floats("gate_up", pairs, mlps.columns)
+            gated = floats("gated", pairs, mlps.down.depth)
+            self._grouped_matmul(sorted_rows, groups, mlps.up, gate_up, False)
+            self._launch(rowwise.swiglu, pairs, gate_up, gated)
+        self._grouped_matmul(gated, groups, mlps.down, sorted_rows, False)
         self._launch(moe.weighted_sum, rows, sorted_rows, chosen, topk_weights, out)
 
     def sample(self, logits: Tensor, rows: Sequence[SamplingRow]) -> list[int]:
@@ -289,6 +306,12 @@ class CpuOps(CpuRecurrentOps):
         program.add(kernel, tasks, *arguments)
         if not self._recording:
             self._pool.run(program)
+        if trace := self._tracer.recording:
+            trace.add_kernel(kernel, tasks, *arguments)
+
+    def _forget_recordings(self) -> None:
+        self._programs.clear()
+        self._tracer.traces.clear()
 
 
 _thread_pool = cache(ThreadPool)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -12,8 +11,7 @@ from latentgate_models.text.core.cache_spec import CacheSize
 from latentgate_models.text.models.decoder_config import DecoderConfig
 from latentgate_models.text.models.decoder_weights import Layer, Projection, Weights
 from latentgate_models.text.models.kv_cache import KvCache
-
-LoraSegments = tuple[tuple[str, int, int], ...]  # (adapter, first row, end row)
+from latentgate_models.text.models.lora import LoraSegments, lora_segments
 
 
 class Decoder:
@@ -41,8 +39,9 @@ class Decoder:
         torch.mul(embedded, self._config.embedding_scale, out=self._buffer("x", real.rows, width))
         x = self._buffer("x", batch.rows, width)  # rows never mix, so padding may hold anything
         logits = self._buffer("logits", batch.outputs.shape[0], vocabulary)
-        segments = _lora_segments(spans, [len(span.tokens) for span in spans])
-        output_segments = _lora_segments(spans, [span.outputs for span in spans])
+        adapters = [span.adapter for span in spans]
+        segments = lora_segments(adapters, [len(span.tokens) for span in spans])
+        output_segments = lora_segments(adapters, [span.outputs for span in spans])
         run = partial(self._layers, x, batch, segments, output_segments, logits)
         ops.replay((id(self), batch.shape, segments, output_segments), run)
         return logits if batch is real else logits[: real.outputs.shape[0]]
@@ -103,8 +102,7 @@ class Decoder:
         for adapter, first, end in segments:
             if change := by.adapters.get(adapter):
                 narrow = self._buffer("narrow", end - first, change.rank)
-                self._ops.linear(x[first:end], change.down, narrow)
-                self._ops.linear(narrow, change.up, out[first:end], add=True)
+                change.add(self._ops, x[first:end], narrow, out[first:end])
         return out
 
     def _take(self, x: Tensor, name: str, batch: Batch) -> Tensor:
@@ -118,13 +116,3 @@ class Decoder:
             shape, ops = (self._most_rows, width), self._ops
             self._buffers[name, width] = torch.empty(shape, dtype=ops.dtype, device=ops.device)
         return self._buffers[name, width][:rows]
-
-
-def _lora_segments(spans: Sequence[Span], rows: list[int]) -> LoraSegments:
-    segments, first = [], 0
-    for adapter, group in groupby(zip(spans, rows, strict=True), lambda pair: pair[0].adapter):
-        end = first + sum(count for _, count in group)
-        if adapter and end > first:
-            segments.append((adapter, first, end))
-        first = end
-    return tuple(segments)

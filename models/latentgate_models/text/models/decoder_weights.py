@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from latentgate_models.contract import LoadError
 from latentgate_models.loader.checkpoint import mismatch, read_tensors, refuse_unused
 from latentgate_models.loader.lazy import stored
 from latentgate_models.ops import Attention, Experts, Ops, Weight
@@ -78,10 +77,7 @@ class _Reader:
     def check_all_taken(self) -> None:
         refuse_unused(self._path, self._tensors, self._tensors)
         for name, adapter in self._adapters.items():
-            if adapter.unused:
-                raise LoadError(
-                    f"the adapter {name} changes {min(adapter.unused)}, which is not supported"
-                )
+            adapter.check_all_used(name)
 
     def embedding_and_head(self) -> tuple[Weight, Weight]:
         shape, pack = (self._config.vocabulary, self._config.width), self._ops.pack

@@ -113,6 +113,7 @@ def _attend_kv_tile(
     block_table: Array,
     following: Array,  # the keys that the next KV tile is likely to start with
     window: int,
+    chunked: int,
     cap: float,
     scratch: Array,  # the queries' rows
     operands: Array,
@@ -130,8 +131,9 @@ def _attend_kv_tile(
     # Two passes, so that the processor can overlap one query's reductions with the next's.
     for token, position in enumerate(positions):
         high = position + 1 - start
+        low = high - (position % window + 1 if chunked else window)
         for query in range(token * group, (token + 1) * group):
-            _update_max(scores[query], high - window, high, cap, states[query])
+            _update_max(scores[query], low, high, cap, states[query])
     for query in range(len(scores)):
         _softmax_weights(scores[query], states[query], operands[query])
     weights, lines = operands[:, : -(-length // per_word(values))], values.shape[2]
@@ -177,6 +179,7 @@ def attend(
     block_tables: Array,
     factor: float,
     window: int,
+    chunked: int,
     cap: float,
     sinks: Array,  # [heads], or empty
     out: Array,  # [rows, heads, head_dim]
@@ -218,6 +221,7 @@ def attend(
                     block_tables[here:],
                     keys[block_tables[after], kv_head],
                     window,
+                    chunked,
                     cap * LOG2_E,
                     scratch[thread, own],
                     operands[thread, own],

@@ -1,0 +1,167 @@
+"""Picks the fastest way to run a config's network that agrees with transformers' own.
+
+Nothing in a model's class says whether its layers mix tokens outside attention, or count positions
+themselves. So each way is tried on a small twin, with sequences batched and cut into chunks.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from latentgate_models import ops
+from latentgate_models.contract import LoadError, first_line
+from latentgate_models.ops import Ops, Span, StateSlots
+from latentgate_models.ops.reference import ReferenceOps
+from latentgate_models.text import models
+from latentgate_models.text.core.cache_spec import CacheSize
+from latentgate_models.text.models.layers.attention import NotPagedError
+from latentgate_models.text.models.layers.replace import text_modules
+from latentgate_models.text.models.lora import Adapter
+from latentgate_models.text.models.networks.base import Network
+from latentgate_models.text.models.networks.paged import PagedNetwork
+from latentgate_models.text.models.networks.per_sequence import Feed, PerSequenceNetwork
+from latentgate_models.text.models.networks.twin import build_twin, randomize, twin_configs
+
+logger = logging.getLogger(__name__)
+
+# Fastest first.
+PATHS: dict[str, Callable[[Any, Ops, Mapping[str, Adapter]], Network]] = {
+    "paged": PagedNetwork,
+    "per-sequence": partial(PerSequenceNetwork, recurrent_kernels=True),
+    "per-sequence, without recurrent kernels": PerSequenceNetwork,
+    "per-sequence, with whole prompts": partial(PerSequenceNetwork, feed=Feed.TOKENS),
+    "per-sequence, with no cache": partial(PerSequenceNetwork, feed=Feed.NOTHING),
+}
+UNCHECKED = "per-sequence, with no cache"  # it is transformers' plain forward pass
+MOST_PARAMETERS = 400e6  # of a twin
+# Each step's tokens of three sequences, two of which go well past a twin's windows.
+STEPS = (21, 5, 0), (23, 1, 19), (1, 6, 18), (9, 1, 1), (1, 1, 1)
+TOLERANCE = 2e-4  # of a row of logits, relative
+SEEDS = 0, 1  # rounding can tip a router's near tie, but hardly with two sets of weights
+
+
+class Verdict(NamedTuple):
+    path: str | None  # a key of PATHS
+    reason: str  # why no faster one
+
+
+def choose_path(config: PreTrainedConfig) -> Verdict:
+    """The verdict is remembered for this config, these libraries and this code."""
+    identity = config.to_json_string(use_diff=False), transformers.__version__, torch.__version__
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "latentgate"
+    file = home / "checks" / f"{sha256(repr((identity, _source())).encode()).hexdigest()}.json"
+    with suppress(OSError, ValueError, TypeError):
+        if (verdict := Verdict(*json.loads(file.read_bytes()))).path in PATHS:
+            return verdict
+    logger.info("checking the batched paths against transformers, once for this config")
+    if (verdict := check(config)).path is None:
+        raise LoadError(f"this {config.model_type} is no causal language model: {verdict.reason}")
+    with suppress(OSError):  # then the next start checks again
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(verdict))
+    return verdict
+
+
+@torch.no_grad()
+def check(config: PreTrainedConfig) -> Verdict:
+    with _quiet(), torch.random.fork_rng([]):
+        try:
+            twin = _Twin(config)
+        except Exception as error:  # a family may refuse a config in any way
+            return Verdict(UNCHECKED, f"no small twin of it could be built ({first_line(error)})")
+        reasons: list[str] = []
+        for path in PATHS:
+            if not (reason := twin.disagreement(path)):
+                return Verdict(path, reasons[0] if reasons else "")
+            reasons.append(reason)
+    return Verdict(None, reasons[-1])
+
+
+class _Twin:
+    def __init__(self, config: PreTrainedConfig) -> None:
+        generator, lengths = torch.Generator().manual_seed(0), map(sum, zip(*STEPS, strict=True))
+        self._sequences = [torch.randint(8, 200, (n,), generator=generator) for n in lengths]
+        self._expected = cache(self._own_logits)
+        failure = ValueError("it stays too large")
+        for fields in twin_configs(config):
+            self._build = partial(build_twin, type(config), fields)
+            try:
+                size = sum(each.numel() for each in text_modules(self._build()).parameters())
+                if size <= MOST_PARAMETERS and self._expected(SEEDS[0]):
+                    return
+            except Exception as error:
+                failure = ValueError(first_line(error))
+        raise failure
+
+    def _own_logits(self, seed: int) -> list[Tensor]:
+        twin = randomize(self._build(), seed)
+        return [twin(input_ids=s[None], use_cache=False).logits[0] for s in self._sequences]
+
+    def disagreement(self, path: str) -> str | None:
+        for seed in SEEDS:
+            try:
+                network = PATHS[path](randomize(self._build(), seed), ReferenceOps(), {})
+                ours, theirs = self._logits(network), torch.cat(self._expected(seed))
+                errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)
+            except NotPagedError as error:
+                return str(error)
+            except Exception as error:
+                logger.debug("the path %r failed", path, exc_info=True)
+                return f"it raised {type(error).__name__}: {first_line(error)}"
+            if errors.max() < TOLERANCE:
+                return None
+            if errors.median() > 10 * TOLERANCE:
+                break
+        return f"its logits differed from transformers' by {errors.max():.2%}"
+
+    def _logits(self, network: Network) -> Tensor:
+        """Of every token, sequence after sequence."""
+        count, blocks = len(self._sequences), max(map(len, self._sequences)) // 16 + 1
+        network.allocate(CacheSize(count * blocks, states=count))
+        logits: list[list[Tensor]] = [[] for _ in self._sequences]
+        for step in STEPS:
+            spans = {}
+            for i, (sequence, size) in enumerate(zip(self._sequences, step, strict=True)):
+                if size:
+                    start = sum(map(len, logits[i]))
+                    spans[i] = Span(
+                        sequence[start : start + size].tolist(),
+                        start,
+                        list(range(i, count * blocks, count)),
+                        outputs=size,
+                        state=StateSlots(i if start else -1, ((size, i),)),
+                        long_rope=len(sequence) > (network.short_context or len(sequence)),
+                    )
+            rows = network.forward(list(spans.values()), []).clone()
+            for i, own in zip(spans, rows.split([size for size in step if size]), strict=True):
+                logits[i].append(own)
+        return torch.cat([part for own in logits for part in own])
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers' advice about a twin would only puzzle."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@cache
+def _source() -> str:
+    folders = (Path(package.__file__ or "").parent for package in (models, ops))
+    files = sorted(path for folder in folders for path in folder.rglob("*.py"))
+    return sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -1,0 +1,123 @@
+"""A network of transformers with all the step's spans in one long row, over our cache."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from latentgate_models.ops import Ops, Span
+from latentgate_models.text.models.layers import attention, rotary
+from latentgate_models.text.models.layers.latent import compress_cache
+from latentgate_models.text.models.layers.recurrent import replace_recurrent_layers
+from latentgate_models.text.models.lora import Adapter
+from latentgate_models.text.models.networks.base import Network
+
+TRACED_ROWS = 64  # in larger steps Python hardly counts, and shapes are many
+# torch computes the end of a tensor without vectors, and there these round differently.
+UNEVEN = {torch.sigmoid, Tensor.sigmoid, functional.silu, functional.gelu, functional.softplus}
+VECTORS = 64  # numbers in a turn of torch's widest loop, or a multiple
+
+
+class PagedNetwork(Network):
+    def __init__(self, network: Any, ops: Ops, adapters: Mapping[str, Adapter]) -> None:
+        super().__init__(network, ops, adapters)
+        self._attention = attention.PagedAttention(self._step)
+        self._inputs: dict[str, Tensor] = {}
+        replace_recurrent_layers(self._text, self._step)
+        rotaries: dict[Any, rotary.Rotary] = {}
+        for module in self._text.modules():
+            module.paged_attention = self._attention
+            rotary.use_rotary_kernel(module, self._step, rotaries)
+            self.short_context = rotary.fix_frequencies(module, self._step) or self.short_context
+            if ops.device.type == "cpu":  # the CUDA kernel's tiles cannot hold a head so large
+                compress_cache(module, ops)
+            if getattr(module, "attn_temperature_tuning", False):
+                offsets = {"cache": attention.PositionOffsets(self._step)}
+                module.register_forward_pre_hook(
+                    lambda _, args, options, more=offsets: (args, options | more), with_kwargs=True
+                )
+        # Tokens are looked up before the pass, so that other embeddings can take their place.
+        table = network.get_input_embeddings()
+        self._embed, table.forward = table.forward, lambda _: self._embedded.clone()
+        self._use_attention(attention.FIRST_PASS)
+        self._dry_run()
+        self._use_attention(attention.LATER_PASSES)
+
+    def embed(self, spans: Sequence[Span]) -> Tensor:
+        """[rows, width]"""
+        tokens = [token for span in spans for token in span.tokens]
+        return self._embed(torch.tensor([tokens]))[0]  # type: ignore[no-any-return]
+
+    @torch.no_grad()
+    def forward(
+        self,
+        spans: Sequence[Span],
+        copies: Sequence[tuple[int, int]],
+        embeddings: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> Tensor:
+        """`embeddings` stand for `embed(spans)`. `positions`, [axes, rows], are for the rotary
+        embedding alone: the cache and the masks go by the spans."""
+        self._begin(spans, copies)
+        step, batch = self._step, self._step.batch
+        tokens = self._hold("tokens", torch.tensor([t for span in spans for t in span.tokens]))
+        embeddings = self.embed(spans) if embeddings is None else embeddings
+        self._embedded = self._hold("embeddings", embeddings)[None]
+        if positions is not None:
+            positions = self._hold("positions", positions.T).T
+        if self.short_context:
+            flags = [span.long_rope for span in spans for _ in span.tokens]
+            step.long_rope = self._hold("long_rope", torch.tensor(flags))
+
+        def run() -> Tensor:
+            self._attention.begin()
+            with _SameRounding():
+                logits: Tensor = self._network(
+                    input_ids=tokens[None],
+                    position_ids=(batch.positions.long() if positions is None else positions)[
+                        ..., None, :
+                    ],
+                    # With no mask, the first pass would look for sequences in the positions.
+                    attention_mask=None if step.bound else torch.ones_like(tokens[None]),
+                    logits_to_keep=batch.outputs.long(),
+                    use_cache=False,
+                ).logits[0]
+            if logits.shape[0] > batch.outputs.shape[0]:  # it has no `logits_to_keep`
+                logits = logits[batch.outputs.long()]
+            return logits.to(step.ops.dtype).contiguous()
+
+        if batch.rows > TRACED_ROWS or not step.bound:
+            return run()
+        key = id(self), batch.shape, tuple(step.lora_segments.values()), positions is None
+        return step.ops.trace(key, run)
+
+    def _hold(self, name: str, values: Tensor) -> Tensor:
+        """On the device, and at one address in all the steps that are traced."""
+        device = self._step.ops.device
+        if len(values) > TRACED_ROWS:
+            return values.to(device)
+        if name not in self._inputs:
+            self._inputs[name] = values.new_empty(TRACED_ROWS, *values.shape[1:], device=device)
+        return self._inputs[name][: len(values)].copy_(values)
+
+    def _use_attention(self, implementation: str) -> None:
+        for module in self._network, *self._text.modules():
+            if config := getattr(module, "config", None):
+                config._attn_implementation_internal = implementation  # not in its towers' configs
+
+
+class _SameRounding(TorchFunctionMode):
+    """Keeps a row's activations from depending on its place in the batch."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func not in UNEVEN or not args[0].is_cpu or (kwargs and kwargs.get("inplace")):
+            return func(*args, **kwargs or {})
+        x, flat = args[0], args[0].contiguous().view(-1)
+        if gap := -len(flat) % VECTORS:
+            flat = functional.pad(flat, (0, gap))
+        return func(flat, *args[1:], **kwargs or {})[: x.numel()].view(x.shape)

@@ -1,0 +1,162 @@
+"""A network with layers that we have no kernel for, such as sparse attention or ALiBi.
+
+Each span runs transformers' own forward pass, on a cache of transformers' own, as a coroutine. The
+passes meet at every linear layer, MLP and set of experts, which then runs once for all their rows.
+So the weights are still read once a step.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from greenlet import getcurrent, greenlet
+from torch import Tensor
+from transformers.generation.utils import ALL_CACHE_NAMES
+
+from latentgate_models.ops import Ops, Span
+from latentgate_models.text.core.cache_spec import CacheSpec, OpaqueSpec
+from latentgate_models.text.models.layers.experts import RoutedExperts
+from latentgate_models.text.models.layers.linear import Linear
+from latentgate_models.text.models.layers.recurrent import replace_recurrent_layers
+from latentgate_models.text.models.layers.rowwise import SwigluMlp
+from latentgate_models.text.models.lora import Adapter, lora_segments
+from latentgate_models.text.models.networks.base import Network
+
+
+class Feed(Enum):
+    """What a network's cache can take."""
+
+    CHUNKS = "chunks"
+    TOKENS = "a prompt, and then single tokens"
+    NOTHING = "nothing: every pass starts from the first token"
+
+
+@dataclass
+class _Sequence:
+    tokens: list[int] = field(default_factory=list)
+    cached: int = 0
+    cache: dict[str, Any] = field(default_factory=dict)  # under the name that `forward` has for it
+
+
+class _Call(NamedTuple):
+    """A pass is waiting for this."""
+
+    layer: Callable[..., Tensor]
+    inputs: list[Tensor]  # each [..., width]
+    stateful: bool  # it needs the rows of all the spans
+
+
+class _Pass(greenlet):
+    adapter: str | None
+    call: _Call
+
+
+class PerSequenceNetwork(Network):
+    def __init__(
+        self,
+        network: Any,
+        ops: Ops,
+        adapters: Mapping[str, Adapter],
+        feed: Feed = Feed.CHUNKS,
+        recurrent_kernels: bool = False,
+    ) -> None:
+        super().__init__(network, ops, adapters)
+        self._feed, self._sequences = feed, dict[int, _Sequence]()  # by state slot
+        self._keeps_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
+        recurrent = replace_recurrent_layers(self._text, self._step) if recurrent_kernels else []
+        self._needs_positions = bool(recurrent)  # those layers no longer count the cache's tokens
+        for module in self._text.modules():
+            if module in recurrent or isinstance(module, Linear | SwigluMlp | RoutedExperts):
+                module.forward = partial(_meet, module.forward, module in recurrent)
+        self._dry_run()
+        self._token_bytes = _tensor_bytes(self._sequences.pop(0).cache) // 3
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        return [*super().cache_specs, OpaqueSpec(self._token_bytes)]
+
+    @torch.no_grad()
+    def forward(self, spans: Sequence[Span], copies: Sequence[tuple[int, int]]) -> Tensor:
+        self._begin(spans, copies)
+        logits: list[list[Tensor]] = [[] for _ in spans]
+        passes = [_Pass(partial(self._run, *each)) for each in zip(spans, logits, strict=True)]
+        for each, span in zip(passes, spans, strict=True):
+            each.adapter = span.adapter
+            each.switch()
+        while waiting := [each for each in passes if not each.dead]:
+            first = min(waiting, key=lambda each: each.call.stateful)
+            self._serve([each for each in waiting if each.call.layer == first.call.layer])
+        parts = [part for own in logits for part in own]
+        return torch.cat(parts).to(self._step.ops.dtype) if parts else torch.empty(0, 0)
+
+    def _serve(self, passes: list[_Pass]) -> None:
+        """They all wait for one layer."""
+        shapes = [each.call.inputs[0].shape[:-1] for each in passes]
+        rows = [shape.numel() for shape in shapes]
+        adapters = [each.adapter for each in passes]
+        self._step.lora_segments = {sum(rows): lora_segments(adapters, rows)}
+        inputs = (
+            torch.cat([x.reshape(-1, x.shape[-1]) for x in same])[None]
+            for same in zip(*(each.call.inputs for each in passes), strict=True)
+        )
+        results = passes[0].call.layer(*inputs)[0].split(rows)
+        for each, shape, result in zip(passes, shapes, results, strict=True):
+            each.switch(result.view(*shape, result.shape[-1]))
+
+    def _run(self, span: Span, logits: list[Tensor]) -> None:
+        slot = span.state.saves[-1][1] if span.state else 0
+        if not span.start:
+            self._sequences[slot] = _Sequence()
+        sequence = self._sequences[slot]
+        sequence.tokens += span.tokens
+        end = len(sequence.tokens)
+        if self._feed is Feed.CHUNKS:
+            ends = [end]
+        elif not span.outputs:
+            return  # the tokens wait for the rest of their prompt
+        elif self._feed is Feed.TOKENS and sequence.cached:
+            ends = list(range(sequence.cached + 1, end + 1))
+        else:
+            ends = [end]
+        for stop in ends:
+            wanted = min(stop - (end - span.outputs), stop - sequence.cached)
+            result = self._advance(sequence, stop, max(wanted, 1))
+            if wanted > 0:
+                logits.append(result[-wanted:])
+
+    def _advance(self, sequence: _Sequence, end: int, outputs: int) -> Tensor:
+        caches = self._feed is not Feed.NOTHING
+        tokens = torch.tensor(
+            [sequence.tokens[sequence.cached : end]], device=self._step.ops.device
+        )
+        options = sequence.cache | ({"logits_to_keep": outputs} if self._keeps_logits else {})
+        if self._needs_positions:
+            options["position_ids"] = torch.arange(sequence.cached, end, device=tokens.device)[None]
+        output = self._network(input_ids=tokens, use_cache=caches, **options)
+        if caches:
+            name = next((name for name in ALL_CACHE_NAMES if name in output), None)
+            if name is None:
+                raise ValueError("it returns no cache")
+            sequence.cache, sequence.cached = {name: output[name]}, end
+        return output.logits[0]  # type: ignore[no-any-return]
+
+
+def _meet(layer: Callable[..., Tensor], stateful: bool, *args: Any, **options: Any) -> Tensor:
+    if not isinstance(current := getcurrent(), _Pass):  # within another such layer
+        return layer(*args, **options)
+    inputs = [*args, *options.values()]
+    if stateful:
+        inputs = [options["hidden_states"] if "hidden_states" in options else args[0]]
+    current.call = _Call(layer, inputs, stateful)
+    return current.parent.switch()  # type: ignore[no-any-return, union-attr]
+
+
+def _tensor_bytes(cache: Mapping[str, Any]) -> int:
+    """Of the keys and values, which grow with a sequence."""
+    layers = [layer for each in cache.values() for layer in getattr(each, "layers", [])]
+    held = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
+    return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
