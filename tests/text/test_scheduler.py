@@ -10,20 +10,26 @@ from hypothesis import strategies as st
 
 from latentgate_models.text.core.cache_spec import CacheSize
 from latentgate_models.text.core.scheduler import MAX_OVERTAKES, MAX_STALL, Scheduler
-from latentgate_models.text.core.sequence import Sequence
+from latentgate_models.text.core.sequence import Sequence, image_keys
 from latentgate_models.text.core.sliding_window import most_window_blocks
 
-SIZE = 4
+SIZE, IMAGE = 4, 7  # tokens
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=20)
 actions = st.one_of(
     st.tuples(
         st.just("add"),
         *(prompts, st.sampled_from("ab"), st.integers(1, 10), st.booleans()),
         *(st.sampled_from("ABC"), st.sampled_from("xyz")),
+        st.sampled_from([None] * 4 + [(b"cat", 1), (b"dog", 1)]),
     ),
     st.tuples(st.just("cancel"), st.integers(0, 9)),
     st.tuples(st.just("step"), st.lists(st.integers(0, 1), max_size=6)),
 )
+
+
+def content(sequence, tokens):
+    """What the model reads: an image's own values, in place of its tokens."""
+    return [*sequence.prompt_keys[: len(tokens)], *tokens[len(sequence.prompt_keys) :]]
 
 
 class Simulation:
@@ -32,8 +38,14 @@ class Simulation:
         self.scheduler = Scheduler.for_cache(self.size, SIZE, max_sequences, budget)
         self.budget, self.slots, self.ends, self.computed = budget, {}, {}, 0
 
-    def add(self, tokens, salt="a", more=1, scoring=False, tenant="A", job="x"):
+    def add(self, tokens, salt="a", more=1, scoring=False, tenant="A", job="x", image=None):
         sequence = Sequence(list(tokens), salt, 0 if scoring else None, tenant, tenant + job)
+        if image:
+            digest, start = image
+            sequence.bidirectional = [range(start, start + IMAGE)]
+            sequence.prompt_keys = [*tokens[:start], *image_keys(digest, IMAGE), *tokens[start:], 1]
+            sequence.tokens = [*tokens[:start], *[1] * IMAGE, *tokens[start:], 1]
+            tokens = sequence.tokens
         self.ends[sequence] = len(tokens) + more
         self.scheduler.add(sequence)
         return sequence
@@ -54,7 +66,10 @@ class Simulation:
             sequence.draft = list(draft) if decoding else []
         step = self.scheduler.schedule()
         assert bool(step.chunks) == bool(self.ends)
-        assert sum(len(chunk.tokens) for chunk in step.chunks) <= self.budget
+        images = [(chunk, span) for chunk in step.chunks for span in chunk.sequence.bidirectional]
+        assert not any(chunk.start + len(chunk.tokens) in span[1:] for chunk, span in images)
+        finished = sum(chunk.start < span.stop for chunk, span in images)
+        assert sum(len(chunk.tokens) for chunk in step.chunks) <= self.budget + finished * IMAGE
         assert len(self.scheduler.running) <= self.scheduler.max_sequences
         for source, target in step.copies:
             self.slots |= {(target, i): self.slots.get((source, i)) for i in range(SIZE)}
@@ -84,19 +99,19 @@ class Simulation:
         saved = {}
         for sequence, start, tokens, _ in step.chunks:
             (source, saves), salt = step.states[sequence], sequence.cache_salt
-            before = sequence.tokens[:start]
+            before = content(sequence, sequence.tokens[:start])
             assert self.states[source] == (salt, before) if start else source == -1
             assert saves[-1][0] == len(tokens) and source not in dict(saves[:-1]).values()
             assert not (self.size.opaque and (len(saves) > 1 or source not in (-1, saves[0][1])))
             others = {other for each, (other, _) in step.states.items() if each is not sequence}
             for count, slot in saves:
                 assert slot not in saved and slot not in others
-                saved[slot] = salt, before + tokens[:count]
+                saved[slot] = salt, content(sequence, before + tokens[:count])
         self.states |= saved
 
     def prefixes(self, chunk, start, table=None):
         sequence, table = chunk.sequence, table or chunk.sequence.block_table
-        tokens = sequence.tokens[: chunk.start] + chunk.tokens
+        tokens = content(sequence, sequence.tokens[: chunk.start] + chunk.tokens)
         return {
             (table[i // SIZE], i % SIZE): (sequence.cache_salt, tokens[: i + 1])
             for i in range(start, len(tokens))
@@ -133,7 +148,7 @@ class Simulation:
 
 @settings(max_examples=400)
 @given(
-    st.integers(8, 20),
+    st.integers(10, 22),
     st.integers(1, 6),
     st.integers(1, 30),
     st.lists(actions, min_size=8, max_size=50),
@@ -149,7 +164,7 @@ def test_every_token_reads_its_own_prefix_and_no_block_leaks(blocks, max_sequenc
 
 @settings(max_examples=400)
 @given(
-    st.integers(12, 30),
+    st.integers(14, 32),
     st.integers(1, 30),
     st.sampled_from([0, 0, 1, 3, 4, 9]),
     st.integers(0, 8),
@@ -166,6 +181,8 @@ def test_windows_and_states_hold_each_token_s_own_prefix_and_none_leaks(
     for name, *arguments in script:
         if name == "add":  # long enough for snapshots, and often with a prefix in common
             arguments[0] = [1] * 12 + arguments[0]
+            if spare < IMAGE / SIZE:
+                arguments[-1] = None
         getattr(simulation, name)(*arguments)
     simulation.finish()
     assert all(pool.available == pool.count for pool in simulation.scheduler.cache.pools)
@@ -245,6 +262,21 @@ def test_reuse_stays_within_a_realm_and_is_exact_to_the_token(first, second):
         (i for i, t in enumerate(second[:-1]) if published[i : i + 1] != [t]), len(second) - 1
     )
     assert (same.cached_tokens, other.cached_tokens) == (common, 0)
+
+
+def test_an_image_is_reused_only_by_prompts_with_the_same_image():
+    simulation, cached = Simulation(40), []
+    for digest in b"cat", b"dog", b"cat":
+        sequence = simulation.add([1] * 10, image=(digest, 2))
+        simulation.finish()
+        cached.append(sequence.cached_tokens)
+    assert cached == [0, 2, 16]
+
+
+def test_an_image_that_the_window_blocks_cannot_hold_does_not_fit():
+    scheduler = Simulation(40, budget=8, window=8, window_blocks=6).scheduler
+    sequences = [Sequence([1] * 99, bidirectional=[range(20, end)]) for end in (24, 25)]
+    assert list(map(scheduler.fits, sequences)) == [True, False]
 
 
 def test_the_youngest_is_preempted_and_new_work_waits():

@@ -83,6 +83,14 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
+TEXT_ONLY = "it reads only text"
+
+
+def images_refused(cause: str) -> RequestError:
+    message = f"This model takes no images: {cause}. Remove them, or use another model."
+    return RequestError(message, "messages", "images_not_supported")
+
+
 class ModelInfo(Value):
     """What an engine tells gateways about itself."""
 
@@ -91,6 +99,7 @@ class ModelInfo(Value):
     context_length: int | None = None
     adapters: tuple[str, ...] = ()  # further names that `Job.model` may hold
     revision: str | None = None  # the checkpoint's commit, if it came from the hub
+    image_refusal: str = TEXT_ONLY  # why its prompts can hold no images; empty if they can
 
 
 Prepared = TypeVar("Prepared")

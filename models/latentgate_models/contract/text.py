@@ -18,6 +18,9 @@ class Chat(Value):
     template_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    # Files, by their SHA-256. A message that shows some has a list for its `content`, of
+    # {"type": "text", "text": ...} and {"type": "image", "image": SHA-256, "detail": ...}.
+    images: dict[str, bytes] = {}
 
 
 Prompt = str | list[int] | Chat

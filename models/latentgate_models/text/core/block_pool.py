@@ -16,7 +16,7 @@ BlockKey = tuple[bytes, Tokens]  # the hash of all before a block, and its own t
 
 
 def hash_block(parent: bytes, tokens: Tokens) -> bytes:
-    return sha256(parent + array("i", tokens).tobytes()).digest()
+    return sha256(parent + array("q", tokens).tobytes()).digest()
 
 
 class BlockPool:

@@ -38,8 +38,8 @@ class RecurrentStates:
     def add(self, sequence: Sequence) -> None:
         size, length = self.pool.block_size, len(sequence.tokens)
         hashes = sequence.block_hashes[:1]
-        for end in range(size, length - TEMPLATE_TAIL + 1, size):
-            hashes.append(hash_block(hashes[-1], tuple(sequence.tokens[end - size : end])))
+        for index in range((length - TEMPLATE_TAIL) // size):
+            hashes.append(hash_block(hashes[-1], sequence.block_tokens(index, size)))
         wanted = {(length - QUESTION_TAIL) // size} if length > 2 * QUESTION_TAIL else set()
         self._sequences[sequence] = _SequenceSlots(length, hashes[1:], wanted)
         self._prompts.update(hashes[1:])

@@ -85,6 +85,11 @@ class Scheduler:
         """Tenants that have a job here with nothing running."""
         return {tenant for tenant in self._queues if not self._widths[self._next(tenant).job]}
 
+    def fits(self, sequence: Sequence) -> bool:
+        """Whether a new sequence's longest chunk has room in the sliding-window layers."""
+        windows = self.cache.windows
+        return not windows or windows.lacking_at_peak(sequence) <= windows.pool.count
+
     def add(self, sequence: Sequence) -> None:
         """It must fit in the cache by itself, with all that it will generate."""
         sequence.prefill = self.cache.add(sequence)
@@ -108,7 +113,7 @@ class Scheduler:
             self._admit_by_preemption(self._next(tenant), step)
         groups = preemption.by_tenant(self.running)
         tenants = sorted({*groups, *self._queues}, key=lambda tenant: (len(groups[tenant]), tenant))
-        while budget and tenants:
+        while budget > 0 and tenants:
             share = max(budget // len(tenants), 1)
             for tenant in tenants[:budget]:
                 spent = self._spend(tenant, share, step)
@@ -159,7 +164,7 @@ class Scheduler:
         return preemption.victim_for_admission(sequence, candidates, usage, needed, share)
 
     def _spend(self, tenant: str, budget: int, step: SchedulerOutput) -> int:
-        """Returns how much of `budget` the tenant could use."""
+        """Returns how much of `budget` the tenant could use: more, if it finished an image."""
         left, prompts = budget, []
         for sequence in self.running:
             if sequence.tenant == tenant and (uncomputed := sequence.uncomputed):
@@ -170,19 +175,19 @@ class Scheduler:
         if prompts:
             oldest, shorter = prompts[0], sorted(prompts[1:], key=lambda each: each.uncomputed)
             half, most = left // 2, oldest.uncomputed // 2
-            while half and (
+            while half > 0 and (
                 short := shorter.pop(0) if shorter else self._short(tenant, most, step)
             ):
                 spent = self._advance(short, half, step)
                 half, left = half - spent, left - spent
             for sequence in prompts:
                 left -= self._advance(sequence, left, step)
-        while left and (admitted := self._admit_next(tenant, step)):
+        while left > 0 and (admitted := self._admit_next(tenant, step)):
             left -= self._advance(admitted, left, step)
         return budget - left
 
     def _advance(self, sequence: Sequence, budget: int, step: SchedulerOutput) -> int:
-        if not (tokens := min(sequence.uncomputed, budget)):
+        if budget <= 0 or not (tokens := sequence.chunk_end(budget) - sequence.computed):
             return 0
         step.starts.setdefault(sequence, sequence.computed)
         self.cache.advance(sequence, tokens, step)

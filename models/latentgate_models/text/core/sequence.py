@@ -1,8 +1,19 @@
 """A sequence of tokens, as the scheduler and the KV cache manager see it."""
 
+from array import array
+from collections import abc
 from dataclasses import dataclass, field
+from hashlib import shake_256
 
-from latentgate_models.text.core.block_pool import BlockKey
+from latentgate_models.text.core.block_pool import BlockKey, Tokens
+
+
+def image_keys(digest: bytes, count: int) -> list[int]:
+    """What the prefix cache sees in place of an image's tokens, which are alike in all images.
+
+    They are negative, so that none is a token.
+    """
+    return [~(word >> 1) for word in array("Q", shake_256(digest).digest(8 * count))]
 
 
 @dataclass(eq=False)
@@ -12,6 +23,8 @@ class Sequence:
     logprobs_from: int | None = None  # logits are wanted from this position on, not only the last
     tenant: str = ""
     job: str = ""
+    prompt_keys: abc.Sequence[int] = ()  # a prompt with images, with `image_keys` in their places
+    bidirectional: abc.Sequence[range] = ()  # tokens that see each other, so no chunk ends in them
     draft: list[int] = field(default_factory=list)  # speculative tokens; a step may cut them
     placeholders: int = 0  # tokens after `tokens` that are still being sampled
     computed: int = 0
@@ -47,4 +60,14 @@ class Sequence:
         return filler * self.window_start + self.window_blocks + filler * after
 
     def block_key(self, index: int, size: int) -> BlockKey:
-        return self.block_hashes[index], tuple(self.tokens[index * size : (index + 1) * size])
+        return self.block_hashes[index], self.block_tokens(index, size)
+
+    def block_tokens(self, index: int, size: int) -> Tokens:
+        start, end = index * size, (index + 1) * size
+        keys = self.prompt_keys[start:end]
+        return (*keys, *self.tokens[start + len(keys) : end])
+
+    def chunk_end(self, most: int) -> int:
+        """Where its next chunk of `most` tokens ends. It takes more to finish an image."""
+        end = min(self.length, self.computed + most)
+        return next((span.stop for span in self.bidirectional if span.start < end < span.stop), end)

@@ -6,7 +6,7 @@ from latentgate_models.text.core.sequence import Sequence
 
 
 def most_window_blocks(window: int, step_tokens: int, block_size: int) -> int:
-    """What one sequence holds at most."""
+    """What one sequence holds at most, while no chunk takes more tokens to finish an image."""
     return -(-(max(window, block_size) + step_tokens) // block_size) + 1
 
 
@@ -30,12 +30,14 @@ class WindowBlocks:
 
     def lacking_at_peak(self, sequence: Sequence) -> int:
         """Until all its known tokens are computed."""
-        blocks = -(-sequence.length // self.pool.block_size) - sequence.window_start
-        return min(blocks, self._most) - len(sequence.window_blocks)
+        size = self.pool.block_size
+        blocks = -(-sequence.length // size) - sequence.window_start
+        beyond = -(-max(map(len, sequence.bidirectional), default=0) // size)
+        return min(blocks, self._most + beyond) - len(sequence.window_blocks)
 
     def lacking(self, sequence: Sequence) -> int:
         """For as many of its tokens as one step can compute."""
-        end = min(sequence.length, sequence.computed + self._step_tokens)
+        end = sequence.chunk_end(self._step_tokens)
         return -(-end // self.pool.block_size) - sequence.window_end
 
     def allocate(self, sequence: Sequence) -> None:
