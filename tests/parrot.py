@@ -23,43 +23,60 @@ from tests.processes import SMOL
 CUE = "<reponame>"  # one of SmolLM2's special tokens
 CONTEXT = 2048
 TURNS = (
-    "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
-    "{{ m.role }}: {{ m.content }}"
-    "{% for c in m.tool_calls or [] %}CALL{% endfor %}{{ '\n' }}{% endfor %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}CALLS{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: PROMPT{% endif %}"
 )
+LISTING = "{% if tools %}{{ tools | tojson }}{% endif %}"
 CALL = '{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | tojson }}}'
 ARGUMENTS = CALL.replace("KEY", "arguments")
-# name -> (added tokens, how the template prints a call, what follows the cue)
+
+
+def each_call(call, before="", between="", after=""):
+    return (
+        f"{{% if m.tool_calls %}}{before}{{% for c in m.tool_calls %}}"
+        f"{{{{ {between!r} * (not loop.first) }}}}{call}{{% endfor %}}{after}{{% endif %}}"
+    )
+
+
+def refusing(condition):
+    return f"{{% if {condition} %}}{{{{ raise_exception('no') }}}}{{% endif %}}"
+
+
+# name -> (added tokens, how the template prints calls if it lists tools, what follows the cue)
 LAYOUTS = {
     "qwen": (
         ["<tool_call>", "</tool_call>", "<think>", "</think>"],
-        f"<tool_call>\n{ARGUMENTS}\n</tool_call>",
+        each_call(f"<tool_call>\n{ARGUMENTS}\n</tool_call>", between="\n"),
         "{# <think> #}",
     ),
-    "llama": (["<|python_tag|>"], CALL.replace("KEY", "parameters"), ""),
+    "llama": (
+        ["<|python_tag|>"],
+        each_call(refusing("loop.length > 1") + CALL.replace("KEY", "parameters")),
+        "",
+    ),
     "mistral": (
         ["[TOOL_CALLS]"],
-        "{% if c.id | length != 9 %}{{ raise_exception('ids have 9 characters') }}{% endif %}"
-        f"[TOOL_CALLS] [{ARGUMENTS}]",
+        each_call(refusing("c.id | length != 9") + ARGUMENTS, "[TOOL_CALLS] [", ", ", "]"),
         "",
     ),
     "mistral-bare": (
         ["[TOOL_CALLS]", "[ARGS]"],
-        "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}",
+        each_call("[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}"),
         "",
     ),
-    "granite": (["<|tool_call|>"], f"<|tool_call|>[{ARGUMENTS}]", ""),
-    "plain": ([], "", ""),
-    "thinker": (["<think>", "</think>"], "", "<think>"),
-    "spelling-thinker": ([], "", "<think>"),
+    "granite": (["<|tool_call|>"], "", ""),
+    "plain": ([], None, ""),
+    "thinker": (["<think>", "</think>"], None, "<think>"),
+    "spelling-thinker": ([], None, "<think>"),
 }
 
 
 def save_tokenizer(folder, layout):
-    added, call, ending = LAYOUTS[layout]
+    added, calls, ending = LAYOUTS[layout]
     tokenizer = AutoTokenizer.from_pretrained(SMOL, add_bos_token=True)
     tokenizer.add_tokens(added, special_tokens=layout != "qwen")
-    tokenizer.chat_template = TURNS.replace("CALL", call) + CUE + ending
+    turns = TURNS.replace("PROMPT", CUE + ending).replace("}}CALLS", "}}" + (calls or ""))
+    tokenizer.chat_template = "{{ bos_token }}" + LISTING * (calls is not None) + turns
     tokenizer.save_pretrained(folder)
     return tokenizer
 

@@ -224,7 +224,9 @@ def test_a_prompt_past_the_context_is_a_real_400(model, stream):
 @pytest.mark.parametrize("layout", TWO_CALLS)
 def test_tool_calls_and_sending_them_back(models, layout, mode):
     model = models[layout]
-    messages = model.messages(TWO_CALLS[layout])
+    # Llama may write its tag first, which a grammar has no need of.
+    said = TWO_CALLS[layout].removeprefix("<|python_tag|>" * (mode == "required"))
+    messages = model.messages(said)
     choice = model.chat(messages, tools=TOOLS, tool_choice=mode)
     expected = [("weather", PARIS), ("weather_now", "{}")][: 1 if layout == "llama" else 2]
     assert summary(choice) == ("", "", expected, "tool_calls")

@@ -17,16 +17,19 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher
 
 from latentgate_models.contract import RequestError
-from latentgate_models.contract.text import ToolChoice
+from latentgate_models.contract.text import TextRequest, ToolChoice
 from latentgate_models.loader.hub import locate
 from latentgate_models.text.inputs.tokenizer import Vocabulary
+from latentgate_models.text.outputs.formats.reply import ReplyFormat, ToolCallFormat
 from latentgate_models.text.outputs.grammar.constraint import constrain
 from latentgate_models.text.outputs.grammar.schema import read_parameters
-from latentgate_models.text.outputs.grammar.schema_rules import JsonRules
-from latentgate_models.text.outputs.tool_parser import LLAMA
+from latentgate_models.text.outputs.grammar.schema_rules import ValueRules
+from latentgate_models.text.outputs.parser import OutputParser
 from tests.processes import SMOL
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+LLAMA = ToolCallFormat(('{"name": "',), ('", "parameters": ',), (), ("}",))
+REPLY = ReplyFormat("<think>", "</think>", calls=LLAMA)
 
 
 @pytest.fixture(scope="module")
@@ -37,25 +40,29 @@ def vocabulary():
 class Grammar:
     """`document in grammar`: whether the masks let a model write it, and end."""
 
-    def __init__(self, vocabulary, schema, tool=False, thought=None):
-        tools = [{"function": {"name": "f", "parameters": schema}}] if tool else []
+    def __init__(self, vocabulary, schema, tool=False, position="text", others=()):
+        tools = [*others, {"function": {"name": "f", "parameters": schema}}] if tool else []
         choice = ToolChoice("required" if tool else "auto")
-        self.start = constrain(vocabulary, None if tool else schema, tools, choice, LLAMA, thought)
+        request = TextRequest([], json_schema=None if tool else schema, tool_choice=choice)
+        self.position = "answer" if tool and position == "text" else position
+        self.start = constrain(vocabulary, request, tools, REPLY, self.position)
         self.vocabulary, self.tool = vocabulary, tool
 
     def __contains__(self, document):
         text = document if isinstance(document, str) else json.dumps(document, ensure_ascii=False)
         rest = (f'{{"name": "f", "parameters": {text}}}' if self.tool else text).encode()
         constraint = self.start.fork()
+        parser = OutputParser(REPLY, self.position, constraint)
         while rest:
-            mask = constraint.allowed()
+            mask = parser.allowed()
             assert mask.any()
             starts = (self.vocabulary.guide.tokenize_bytes(rest[:n])[0] for n in range(24, 0, -1))
             token = next((t for t in starts if mask[t >> 5] >> (t & 31) & 1), None)
             if token is None:
                 return False
             constraint.accept(token)
-            rest = rest[len(self.vocabulary.pieces[token]) :]
+            parser.feed(piece := self.vocabulary.pieces[token], last=False)
+            rest = rest[len(piece) :]
         return constraint.matcher.is_accepting()
 
 
@@ -172,9 +179,8 @@ def test_as_many_tools_as_a_request_may_have(vocabulary):
         fields = {f"f{i}_{j}": {"enum": [i, j]} if j % 5 else STRING for j in range(50)}
         return {"function": {"name": "f" if i == 99 else f"g{i}", "parameters": record(**fields)}}
 
-    grammar = Grammar(vocabulary, {}, tool=True)
-    tools = list(map(tool, range(128)))
-    grammar.start = constrain(vocabulary, None, tools, ToolChoice("required"), LLAMA, None)
+    others = [tool(i) for i in range(128) if i != 99]
+    grammar = Grammar(vocabulary, tool(99)["function"]["parameters"], tool=True, others=others)
     assert {"f99_49": 49, "f99_0": "x"} in grammar
     assert {"f99_49": 48} not in grammar
 
@@ -189,7 +195,7 @@ LENGTHS = st.dictionaries(st.sampled_from(["minLength", "maxLength"]), st.intege
 @settings(max_examples=300)
 @given(BOUNDS, LENGTHS, st.sampled_from(["integer", "number", "string"]))
 def test_no_range_keeps_a_tool_from_being_called(bounds, lengths, kind):
-    rules = JsonRules()
+    rules = ValueRules()
     start = rules.add(read_parameters(record(it={"type": kind} | bounds | lengths)))
     assert not LLMatcher.validate_grammar(f"start: {start}\n{rules}")
 
@@ -308,10 +314,10 @@ def test_zods_forms_and_other_keywords(vocabulary, schema, good, bad):
     assert {"it": bad} not in grammar
 
 
-@pytest.mark.parametrize(("thought", "start"), [("open", ""), ("possible", "<think>")])
+@pytest.mark.parametrize(("position", "start"), [("reasoning", ""), ("start", "<think>")])
 @pytest.mark.parametrize("tool", [False, True])
-def test_reasoning_whose_end_is_several_tokens(vocabulary, thought, start, tool):
-    grammar = Grammar(vocabulary, {"additionalProperties": INTEGER}, tool, thought)
+def test_reasoning_whose_end_is_several_tokens(vocabulary, position, start, tool):
+    grammar = Grammar(vocabulary, {"additionalProperties": INTEGER}, tool, position)
     grammar.tool, form = False, '{"name": "f", "parameters": %s}' if tool else "%s"
     reasoning = start + 'Say {"a": 1, "a": "</think>\n\n'
     assert reasoning + form % '{"a": 1}' in grammar

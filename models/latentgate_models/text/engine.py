@@ -210,12 +210,10 @@ class TextEngine:
         """Each position's logits give the logprob of the prompt token after it."""
         sequence, echo = chunk.sequence, choice.echo
         assert echo and sequence.logprobs_from is not None
-        if not echo.logprobs:
-            choice.begin_echo()
         tokens = sequence.tokens[sequence.logprobs_from + 1 : sequence.computed + 1]
         rows = list(range(first_row, first_row + len(tokens)))
-        logprobs = self.runner.logprobs(rows, tokens, choice.request.logprobs or 0)
-        echo.logprobs += map(choice.describe, tokens, logprobs)
+        logprobs = self.runner.logprobs(rows, tokens, choice.prompt_alternatives)
+        choice.score_prompt(tokens, logprobs)
         sequence.logprobs_from += len(tokens)
         if sequence.computed == len(sequence.tokens):
             sequence.logprobs_from, choice.offset = None, len(echo.text)

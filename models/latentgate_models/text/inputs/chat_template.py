@@ -2,41 +2,48 @@
 
 import inspect
 import json
+import logging
 import re
 from datetime import UTC, datetime
-from hashlib import sha256
 
 import msgspec
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import Chat, Json
+from latentgate_models.text.inputs.template_probe import TemplateProbe
 from latentgate_models.text.inputs.tokenizer import Vocabulary
-from latentgate_models.text.outputs import tool_parser
+from latentgate_models.text.outputs.formats.reply import Position
+
+logger = logging.getLogger(__name__)
 
 TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
-TOOL_BRIEF = """You can call these functions:
-{tools}
-
-To call one, reply in this form:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"an argument": "its value"}}}}
-</tool_call>"""
+ENDING_TOKENS = 24  # of a prompt: enough to spell any marker
 
 
 class ChatTemplate:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._tokenizer = tokenizer = vocabulary.tokenizer
+        self._vocabulary, self._tokenizer = vocabulary, (tokenizer := vocabulary.tokenizer)
         found = tokenizer.chat_template or ""  # some checkpoints have a second one for tools
         self._source: str = "".join(found.values()) if isinstance(found, dict) else found
-        self._own_format = tool_parser.detect_format(self._source)
-        self.call_format = self._own_format or tool_parser.QWEN
-        self.thinks = tool_parser.THINK in self._source or tool_parser.END_THINK in self._source
+        ends = [vocabulary.pieces[token].decode(errors="replace") for token in vocabulary.ends]
+        self._style, self.reply = TemplateProbe(self._render).learn(
+            self._source,
+            vocabulary.added,
+            list(filter(str.strip, ends)),
+            getattr(tokenizer, "response_template", None) or {},
+        )
+        if not self.reply.calls:
+            logger.warning(
+                "the chat template's format for tool calls was not understood: calls will arrive "
+                "unparsed in `content`, and none can be required. --chat-template replaces it"
+            )
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+        written = self._source + self.reply.markup(with_calls=not self._style.example)
         controls = [
             text
             for text, token in vocabulary.added.items()
-            if token in vocabulary.special or (text in self._source and text.strip())
+            if token in vocabulary.special or (text in written and text.strip())
         ]
         longest_first = sorted(controls, key=len, reverse=True)
         self._controls = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -49,22 +56,13 @@ class ChatTemplate:
             raise RequestError(message, "chat_template_kwargs")
         # A role marker that a client spells out, in a value or a key, is marked to stay text.
         marked = mark_control_tokens(msgspec.json.encode(chat).decode(), self._controls)
-        chat = msgspec.json.decode(marked, type=Chat)
-        messages, tools = list(map(self._adapt, chat.messages)), chat.tools
-        if not self._own_format:
-            messages, tools = _in_plain_turns(messages, tools), []
+        given, chat = chat, msgspec.json.decode(marked, type=Chat)
+        variables = chat.template_kwargs | {"add_generation_prompt": chat.add_generation_prompt}
         try:
-            # The job's own date, so that a replay after midnight reads the same prompt.
-            date = datetime.fromtimestamp(now, UTC)
-            source = self._tokenizer.get_chat_template(None, tools or None)
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,
-                chat_template=TODAY.sub(lambda call: json.dumps(date.strftime(call[2])), source),
-                add_generation_prompt=chat.add_generation_prompt,
-                tokenize=False,
-                **chat.template_kwargs,
-            )
+            if chat.continue_final_message:
+                text = self._begun(chat, given.messages[-1]["content"], variables, now)
+            else:
+                text = self._render(*self._style.adapt(chat.messages, chat.tools), variables, now)
             if (size := len(text.encode())) > 2 * max_bytes:  # as by indenting deep JSON
                 raise ValueError(f"it wrote {size} bytes, over the limit of {2 * max_bytes}")
             return encode_marked_chat(self._tokenizer, text)
@@ -74,45 +72,38 @@ class ChatTemplate:
             message = f"The model's chat template refused these messages: {error}"
             raise RequestError(message, "messages") from None
 
-    def _adapt(self, message: Json) -> Json:
-        """Put calls and results in a form that this template will print."""
-        calls = message.get("tool_calls", [])
-        if (
-            self.call_format.marker == tool_parser.MISTRAL.marker
-        ):  # it insists on ids of nine characters
-            if calls:
-                return message | {"tool_calls": [c | {"id": _nine(c["id"])} for c in calls]}
-            if message["role"] == "tool":
-                return message | {"tool_call_id": _nine(message.get("tool_call_id", ""))}
-        if calls and not (self._own_format and "tool_calls" in self._source):
-            return {
-                "role": "assistant",
-                "content": message["content"] + self.call_format.write(calls),
-            }
-        return message
+    def position(self, chat: Chat, tokens: list[int]) -> Position:
+        """Where the prompt leaves the model."""
+        if chat.continue_final_message:
+            return "reasoning" if self._open_reasoning(chat.messages[-1]["content"]) else "text"
+        return self.reply.position(self._vocabulary.decode(tokens[-ENDING_TOKENS:]))
 
+    def _open_reasoning(self, content: str) -> bool:
+        start, end = self.reply.reasoning_start, self.reply.reasoning_end
+        return bool(start) and content.lstrip().startswith(start) and end not in content
 
-def _nine(call_id: str) -> str:
-    return sha256(call_id.encode()).hexdigest()[:9]
+    def _begun(self, chat: Chat, unmarked: str, variables: Json, now: int) -> str:
+        """The prompt whose last message the model is to continue."""
+        if not self._open_reasoning(unmarked):
+            variables = variables | {"continue_final_message": True}
+            return self._render(*self._style.adapt(chat.messages, chat.tools), variables, now)
+        # A template would close the reasoning, or drop it.
+        variables = {"enable_thinking": True} | variables | {"add_generation_prompt": True}
+        text = self._render(*self._style.adapt(chat.messages[:-1], chat.tools), variables, now)
+        start = self.reply.reasoning_start
+        thought = mark_control_tokens(unmarked.partition(start)[2], self._controls)
+        return (text.rstrip() if text.rstrip().endswith(start) else text + start) + thought
 
-
-def _in_plain_turns(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """For a template that knows no tools: they head the first message, and the user gives results.
-
-    Results in a row become one turn, since some templates insist that roles alternate.
-    """
-    turns: list[Json] = []
-    open_turn = False
-    for message in messages:
-        role, content = message["role"], message["content"]
-        if role == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
-        if open_turn and message["role"] == "user":
-            turns[-1]["content"] += f"\n{message['content']}"
-        else:
-            turns.append(message)
-        open_turn = role == "tool"
-    if tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        turns[0]["content"] = f"{TOOL_BRIEF.format(tools=listed)}\n\n{turns[0]['content']}"
-    return turns
+    def _render(
+        self, messages: list[Json], tools: list[Json], variables: Json, now: int = 0
+    ) -> str:
+        # The job's own date, so that a replay after midnight reads the same prompt.
+        date = datetime.fromtimestamp(now, UTC)
+        source = self._tokenizer.get_chat_template(None, tools or None)
+        return self._tokenizer.apply_chat_template(
+            messages,
+            tools=tools or None,
+            chat_template=TODAY.sub(lambda call: json.dumps(date.strftime(call[2])), source),
+            tokenize=False,
+            **variables,
+        )

@@ -23,11 +23,11 @@ from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.inputs.chat_template import ChatTemplate
 from latentgate_models.text.inputs.tokenizer import Vocabulary
 from latentgate_models.text.outputs.choice import Choice
+from latentgate_models.text.outputs.formats.reply import Position, ReplyFormat
 from latentgate_models.text.outputs.grammar.constraint import Constraint, constrain
 from latentgate_models.text.outputs.grammar.trial import Trial, check_cost
-from latentgate_models.text.outputs.parser import OutputParser, StopMatcher, ToolCallTrigger
+from latentgate_models.text.outputs.parser import OutputParser
 from latentgate_models.text.outputs.stop_strings import StopStrings
-from latentgate_models.text.outputs.tool_parser import END_THINK, THINK
 from latentgate_models.text.sampling import Sampler
 
 MAX_TOKENIZED_BYTES = 1 << 20  # of a text for /tokenize, where no context length limits it
@@ -61,7 +61,8 @@ class _TokenizedPrompt(NamedTuple):
     suffix: list[int]
     limit: int  # tokens that may be written
     tools: list[Json]
-    reasoning_state: str | None
+    reply: ReplyFormat = ReplyFormat()
+    position: Position = "text"
 
 
 class InputProcessor:
@@ -138,13 +139,17 @@ class InputProcessor:
             return RequestError(message, name, "context_length_exceeded")
 
         # Tokenizing megabytes takes seconds, so what cannot fit is refused by its size.
+        keep = request.truncate_prompt_tokens
         size = _size(prompt) + _size(request.suffix)
-        if size > max(context * self._vocabulary.longest_piece, 1 << 16):
+        if not keep and size > max(context * self._vocabulary.longest_piece, 1 << 16):
             raise too_long(f"the prompt's {size} bytes cannot fit. Shorten it")
         if size > self._max_bytes:
             raise too_long(f"the prompt's {size} bytes are over the limit of {self._max_bytes}")
         tokens = self._encode(job, prompt, self._special and request.add_special_tokens, name)
         suffix = self._encode(job, request.suffix, False, "suffix") if request.suffix else []
+        if keep:
+            room = context - len(suffix) - (1 if request.max_tokens is None else request.max_tokens)
+            tokens = tokens[-(keep if keep > 0 else max(room, 1)) :]
         given, wanted = len(tokens) + len(suffix), request.max_tokens
         if not given:
             raise RequestError("The prompt is empty: give it at least one token.", name)
@@ -159,9 +164,10 @@ class InputProcessor:
         limit = min(usual, first_context - given) if wanted is None else wanted
         if given + limit > context:
             raise _outgrown(context)
-        if isinstance(prompt, Chat):
-            return _TokenizedPrompt(tokens, suffix, limit, prompt.tools, self._reasoning(tokens))
-        return _TokenizedPrompt(tokens, suffix, limit, [], None)
+        if not isinstance(prompt, Chat):
+            return _TokenizedPrompt(tokens, suffix, limit, [])
+        reply, position = self._template.reply, self._template.position(prompt, tokens)
+        return _TokenizedPrompt(tokens, suffix, limit, prompt.tools, reply, position)
 
     def _choices(self, job: Job, request: TextRequest, first_context: int) -> Iterator[Choice]:
         constraint = None  # only plain prompts come in numbers, so one grammar serves them all
@@ -171,15 +177,11 @@ class InputProcessor:
             tokenized = self._fit(job, prompt, request, first_context)
             if not constraint:
                 parameters = [tool["function"].get("parameters", {}) for tool in tokenized.tools]
-                check_cost(Trial(request.json_schema, parameters, len(request.prompts) * request.n))
-            constraint = constraint or constrain(
-                self._vocabulary,
-                request.json_schema,
-                tokenized.tools,
-                request.tool_choice,
-                self._template.call_format,
-                tokenized.reasoning_state,
-            )
+                copies = len(request.prompts) * request.n
+                check_cost(Trial(request.json_schema, parameters, copies, request.grammar))
+                constraint = constrain(
+                    self._vocabulary, request, tokenized.tools, tokenized.reply, tokenized.position
+                )
             yield from self._continuations(job, request, number, tokenized, constraint)
 
     def _continuations(
@@ -190,33 +192,28 @@ class InputProcessor:
         tokenized: _TokenizedPrompt,
         constraint: Constraint,
     ) -> Iterator[Choice]:
-        vocabulary, call_format, schema = (
-            self._vocabulary,
-            self._template.call_format,
-            request.json_schema,
-        )
-        prompt, (tokens, suffix, limit, tools, reasoning_state) = request.prompts[number], tokenized
-        triggers = call_format.triggers(tool["function"]["name"] for tool in tools)
-
+        vocabulary, prompt = self._vocabulary, request.prompts[number]
+        tokens, suffix, limit, _, reply, position = tokenized
         ends = frozenset(request.stop_token_ids) | (
             set() if request.ignore_eos else vocabulary.ends
         )
-        markup = (repr(call_format) if tools else "") + (
-            THINK + END_THINK if reasoning_state else ""
-        )
+        markup = reply.markup(with_calls=bool(constraint.tools))
         shown = {token for text, token in vocabulary.added.items() if text in markup}
         hidden = (vocabulary.special | vocabulary.ends) - shown | ends
         stops = StopStrings(request.stop, vocabulary.added, hidden - ends)
         adapter = job.model if job.model in self.adapters else None
-        echo = None
+        echo = ""
         if request.echo:
             echo = prompt if isinstance(prompt, str) else vocabulary.decode(tokens)
-        logprobs_from = 0 if request.echo and request.logprobs is not None else None
+        scored = request.prompt_logprobs is not None or (
+            request.echo and request.logprobs is not None
+        )
+        echoes = request.echo or scored or request.return_token_ids
+        drop_space = vocabulary.adds_space and position != "text"
 
         for index in range(number * request.n, (number + 1) * request.n):
             budget.check_cancelled()
             own = constraint.fork()
-            trigger = StopMatcher(triggers, only_first=schema is not None or not call_format.marker)
             yield Choice(
                 job.id,
                 index,
@@ -226,7 +223,7 @@ class InputProcessor:
                 Sequence(
                     tokens.copy(),
                     repr((job.tenant, adapter, request.cache_salt)),
-                    logprobs_from,
+                    0 if scored else None,
                     job.tenant,
                     job.id,
                 ),
@@ -239,27 +236,15 @@ class InputProcessor:
                     request.min_tokens,
                 ),
                 own,
-                OutputParser(
-                    stops.strings,
-                    reasoning_state,
-                    ToolCallTrigger(call_format, trigger, own.begin_calls) if tools else None,
-                    drop_space=vocabulary.adds_space and isinstance(prompt, Chat),
-                ),
+                OutputParser(reply, position, own, stops.strings, drop_space),
                 limit,
                 ends,
                 hidden,
                 stops,
-                None if echo is None else Echo(index, echo),
+                Echo(index, echo, tokens=tokens * request.return_token_ids) if echoes else None,
                 suffix,
-                offset=len(echo or ""),
+                offset=len(echo),
             )
-
-    def _reasoning(self, prompt: list[int]) -> str | None:
-        """Whether the template left the model's reasoning open, or left opening it to the model."""
-        ending = self._vocabulary.decode(prompt[-8:]).rstrip()
-        if not self._template.thinks or ending.endswith(END_THINK):
-            return None
-        return "open" if ending.endswith(THINK) else "possible"
 
 
 def _outgrown(context: int) -> RequestError:

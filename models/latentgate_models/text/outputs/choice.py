@@ -5,7 +5,14 @@ import math
 from dataclasses import dataclass, field
 
 from latentgate_models.contract import RequestError
-from latentgate_models.contract.text import Delta, Echo, FinishReason, Logprob, TextRequest
+from latentgate_models.contract.text import (
+    Delta,
+    Echo,
+    FinishReason,
+    Logprob,
+    RankedToken,
+    TextRequest,
+)
 from latentgate_models.ops import Logprobs, SamplingRow
 from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.inputs.tokenizer import Vocabulary
@@ -42,7 +49,7 @@ class Choice:
     )
 
     def sampling_row(self, row: int) -> SamplingRow:
-        return self.sampler.row(row, self.constraint.allowed())
+        return self.sampler.row(row, self.parser.allowed())
 
     def accept(self, token: int | None, logprobs: Logprobs | None = None) -> Delta:
         if token is None:
@@ -60,18 +67,42 @@ class Choice:
             self.stops.placeholders.get(token, piece),
             last,
             self.generated >= self.request.min_tokens,
+            ended,
         )
         text, reasoning = map(self.stops.without_placeholders, (text, reasoning))
-        if self.parser.stopped:
+        if stop := self.parser.stop and self.stops.named(self.parser.stop):
             self.finish = "stop"
         elif ended:
             self.finish = "tool_calls" if self.parser.calls else "stop"
         elif last:
             self.finish = "length"
         logprob = None if self.request.logprobs is None else self.describe(token, logprobs, piece)
-        return Delta(self.index, token, text, reasoning, calls, logprob, self.finish)
+        return Delta(self.index, token, text, reasoning, calls, logprob, self.finish, stop)
 
-    def begin_echo(self) -> None:
+    @property
+    def prompt_alternatives(self) -> int:
+        return max(self.request.logprobs or 0, self.request.prompt_logprobs or 0)
+
+    def score_prompt(self, tokens: list[int], logprobs: list[Logprobs]) -> None:
+        """Adds more of the prompt's tokens to the echo, in each form that was asked for."""
+        assert self.echo
+        if self.request.echo and self.request.logprobs is not None:
+            if not self.echo.logprobs:
+                self._begin_echo()
+            self.echo.logprobs += map(self.describe, tokens, logprobs)
+        if self.request.prompt_logprobs is not None:
+            self.echo.ranked += map(self._rank, tokens, logprobs)
+
+    def _rank(self, token: int, logprobs: Logprobs) -> list[RankedToken]:
+        """The token itself, and then its alternatives."""
+        top = logprobs.top[: self.request.prompt_logprobs]
+        ranks = {other: rank for rank, (other, _) in enumerate(top, 1)}
+        return [
+            RankedToken(each, self.vocabulary.pieces[each], _finite(value), ranks.get(each))
+            for each, value in dict([(token, logprobs.logprob), *top]).items()
+        ]
+
+    def _begin_echo(self) -> None:
         """The prompt's tokens may spell more than its text, such as a BOS, at its start."""
         assert self.echo
         spelled = b"".join(self.vocabulary.pieces[token] for token in self.sequence.tokens)
@@ -87,9 +118,12 @@ class Choice:
         self.offset += len(self._characters.decode(pieces[token] if shown is None else shown))
         if not logprobs:
             return Logprob(pieces[token], None, offset=offset)
-        if math.isnan(logprobs.logprob):
-            raise RequestError("The model's output is not a number.", status=422)
-        top = [(pieces[other], max(value, NEVER)) for other, value in logprobs.top]
-        return Logprob(
-            pieces[token], max(logprobs.logprob, NEVER), top[: self.request.logprobs], offset
-        )
+        value = _finite(logprobs.logprob)
+        top = [(pieces[other], _finite(each)) for other, each in logprobs.top]
+        return Logprob(pieces[token], value, top[: self.request.logprobs], offset)
+
+
+def _finite(logprob: float) -> float:
+    if math.isnan(logprob):
+        raise RequestError("The model's output is not a number.", status=422)
+    return max(logprob, NEVER)

@@ -1,84 +1,133 @@
-"""Detokenizes a choice's bytes, and parses them into reasoning, then text, then tool calls."""
+"""Detokenizes a choice's bytes, and parses them into reasoning, text and tool calls."""
 
 import codecs
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
 
 from latentgate_models.contract.text import CallDelta
+from latentgate_models.text.outputs.formats.reply import JSON, Position, ReplyFormat
+from latentgate_models.text.outputs.grammar.constraint import Constraint
 from latentgate_models.text.outputs.stop_strings import StopMatcher
-from latentgate_models.text.outputs.tool_parser import (
-    END_THINK,
-    THINK,
-    ToolCallFormat,
-    ToolCallParser,
-)
+from latentgate_models.text.outputs.tool_parser import ToolCallParser
+from latentgate_models.text.outputs.value_parser import ValueParser
 
-
-@dataclass(frozen=True)
-class ToolCallTrigger:
-    call_format: ToolCallFormat
-    trigger: StopMatcher
-    begin: Callable[[str], bool]  # is given the text after the marker; false if it is no call
+Part = Literal["reasoning", "text", "calls"]
 
 
 class OutputParser:
     def __init__(
         self,
-        stops: Sequence[str],
-        reasoning_state: str | None,
-        calling: ToolCallTrigger | None,
-        drop_space: bool,
+        reply: ReplyFormat,
+        position: Position,
+        constraint: Constraint,
+        stops: Sequence[str] = (),
+        drop_space: bool = False,
     ) -> None:
-        self.stopped = False
+        self.stop: str | None = None  # the text from a stop string on
         self.calls: ToolCallParser | None = None
+        self._reply, self._constraint = reply, constraint
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stops, self._calling, self._drop_space = StopMatcher(stops), calling, drop_space
-        self._before_reasoning = (
-            StopMatcher([THINK], only_first=True) if reasoning_state == "possible" else None
-        )
-        self._reasoning = StopMatcher([END_THINK]) if reasoning_state == "open" else None
-        self._skip_blanks = False
+        self._stops, self._drop_space = StopMatcher(stops), drop_space
+        self._document = ValueParser(JSON) if constraint.answer == "json" else None
+        self._triggers = reply.triggers(constraint.tools)
+        self._starts: dict[str, Part] = {
+            **dict.fromkeys([*self._triggers.first, *self._triggers.anywhere], "calls"),
+            **dict.fromkeys([*reply.text_starts, reply.trailer], "text"),
+            reply.reasoning_start: "reasoning",
+        }
+        self._starts.pop("", None)
+        if position == "answer":
+            del self._starts[reply.reasoning_start]
+        self._part: Part | None = None  # `None` between two parts
+        self._ends, self._held = StopMatcher([]), ""
+        # What is dropped from the start of the next part.
+        self._blanks = "\n" if position == "answer" and not constraint.answer else ""
+        if position in ("reasoning", "text"):
+            self._enter(position)
 
-    def feed(self, piece: bytes, last: bool, may_stop: bool) -> tuple[str, str, list[CallDelta]]:
-        """(text, reasoning, calls). With `last`, nothing is held back."""
+    def allowed(self) -> np.ndarray | None:
+        """The mask of the tokens that may come next."""
+        reader = self.calls or self._document
+        return self._constraint.allowed(reader and reader.open_key(), self._decoder.getstate()[0])
+
+    def feed(
+        self, piece: bytes, last: bool, may_stop: bool = True, ended: bool = False
+    ) -> tuple[str, str, list[CallDelta]]:
+        """(text, reasoning, calls). With `last` nothing is held back; `ended` is by the model."""
         text = self._decoder.decode(piece, last)
         if text and self._drop_space:
             text, self._drop_space = text.removeprefix(" "), False
         if self.calls:
-            return "", "", self.calls.feed(text)
-        reasoning, text = self._split_reasoning(text, last)
-        text, calls = self._split_calls(text, last)
-        text, stop = self._stops.feed(text, last or bool(self.calls))
+            return "", "", self.calls.feed(text, ended)
+        parts = self._split(text, last)
+        calls = self._begin_calls(parts, ended) if parts["calls"] else []
+        if self._document and self._document.feed(parts["text"])[1] is not None:
+            self._document = None
+        text, stop = self._stops.feed(parts["text"], last or bool(self.calls))
         if stop and not may_stop:
-            return text + stop, reasoning, calls
-        self.stopped = bool(stop)
-        return text, reasoning, [] if stop else calls
+            return text + stop, parts["reasoning"], calls
+        self.stop = stop
+        return text, parts["reasoning"], [] if stop else calls
 
-    def _split_reasoning(self, text: str, last: bool) -> tuple[str, str]:
-        reasoning = ""
-        if self._before_reasoning:
-            text, found = self._before_reasoning.feed(text, last)
-            if found:
-                self._before_reasoning, self._reasoning = None, StopMatcher([END_THINK])
-                text = found.removeprefix(THINK)
-        if self._reasoning:
-            (reasoning, found), text = self._reasoning.feed(text, last), ""
-            if found:
-                self._reasoning, self._skip_blanks = None, True
-                text = found.removeprefix(END_THINK)
-        if self._skip_blanks:
-            text = text.lstrip()
-            self._skip_blanks = not text
-        return reasoning, text
+    def _split(self, text: str, last: bool) -> dict[Part, str]:
+        parts: dict[Part, str] = {"reasoning": "", "text": "", "calls": ""}
+        while True:
+            if not self._part:
+                text = self._next_part(text, last)
+            if self._part in (None, "calls"):
+                return parts | {"calls": text}
+            if self._blanks and (text := text.lstrip(self._blanks)):
+                self._blanks = ""
+            before, found = self._ends.feed(text, last)
+            parts[self._part] += before
+            if not found:
+                return parts
+            found = found.lstrip()
+            ends = [self._reply.reasoning_end] if self._part == "reasoning" else self._text_ends()
+            if not (end := next(filter(found.startswith, ends), "")):
+                return parts | {"calls": found}
+            self._blanks = "\n" if self._constraint.answer else " \t\r\n"
+            self._part, text = None, found.removeprefix(end)
 
-    def _split_calls(self, text: str, last: bool) -> tuple[str, list[CallDelta]]:
-        if not self._calling:
-            return text, []
-        text, found = self._calling.trigger.feed(text, last)
-        if not found:
-            return text, []
-        rest = found.removeprefix(self._calling.call_format.marker)
-        if not self._calling.begin(rest):
-            return text + found, []
-        self.calls = ToolCallParser(self._calling.call_format)
-        return text, self.calls.feed(rest)
+    def _next_part(self, text: str, last: bool) -> str:
+        """Enters the part that `text` begins, if it tells, and returns what belongs to it."""
+        text, self._held = self._held + text, ""
+        header = self._reply.header
+        bare = text.lstrip().removeprefix(header).lstrip()
+        undecided = any(start != bare and start.startswith(bare) for start in self._starts)
+        if undecided or (header and header.startswith(bare)):
+            if not last:
+                self._held = text
+                return ""
+            if self._reply.text_starts and bare not in self._starts:
+                return ""
+        start = max(filter(bare.startswith, self._starts), key=len, default="")
+        self._enter(self._starts.get(start, "text"))
+        if self._part == "calls":
+            return bare
+        return bare.removeprefix(start) if start or bare != text.lstrip() else text
+
+    def _enter(self, part: Part) -> None:
+        self._part = part
+        if part == "reasoning":
+            self._blanks, end = "\n", self._reply.reasoning_end
+            self._ends = StopMatcher([end, f"\n{end}"])
+        else:
+            triggers = () if self._constraint.answer else self._triggers.anywhere
+            padded = ["\n" * count + trigger for trigger in triggers for count in range(3)]
+            self._ends = StopMatcher([*self._text_ends(), *padded])
+
+    def _text_ends(self) -> Sequence[str]:
+        """Text that a grammar holds runs to the end of the reply, whatever it spells."""
+        return () if self._constraint.answer else self._reply.text_ends
+
+    def _begin_calls(self, parts: dict[Part, str], ended: bool) -> list[CallDelta]:
+        if not self._constraint.begin_calls(parts["calls"]):
+            parts["text"] += parts["calls"]
+            self._enter("text")
+            return []
+        assert self._reply.calls
+        self.calls = ToolCallParser(self._reply.calls, self._constraint.tools)
+        return self.calls.feed(parts["calls"], ended)

@@ -9,30 +9,19 @@ PRIVATE_USE = 0x100000  # the first character of Unicode's last private-use plan
 class StopMatcher:
     """Passes text on, holding back an ending that may yet grow into one of the `stops`."""
 
-    def __init__(self, stops: Sequence[str], only_first: bool = False) -> None:
-        """With `only_first`, a stop string counts only before any other text."""
-        self._stops, self._only_first = stops, only_first
-        self._held = ""
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
 
     def feed(self, text: str, last: bool = False) -> tuple[str, str | None]:
         """The text that is safe to release and, if a stop string is found, all from it on."""
         text, self._held = self._held + text, ""
         if not self._stops:
             return text, None
-        if self._only_first:
-            bare = text.lstrip()
-            if bare.startswith(tuple(self._stops)):
-                return "", bare
-            if last or not self._could_begin(bare):
-                self._stops = ()
-                return text, None
-            safe = 0
-        elif found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             return text[: min(found)], text[min(found) :]
-        elif last:
+        if last:
             return text, None
-        else:
-            safe = next(i for i in range(len(text) + 1) if self._could_begin(text[i:]))
+        safe = next(i for i in range(len(text) + 1) if self._could_begin(text[i:]))
         self._held = text[safe:]
         return text[:safe], None
 
@@ -56,8 +45,13 @@ class StopStrings:
         rewritten = [pattern.sub(lambda found: characters[found[0]], stop) for stop in stops]
         # The model may also spell a stop string out of ordinary tokens.
         self.strings = list(dict.fromkeys([*stops, *rewritten]))
+        self._asked = dict(zip([*rewritten, *stops], [*stops, *stops], strict=True))
         self.placeholders = {added[text]: each.encode() for text, each in characters.items()}
         self._removal = dict.fromkeys(map(ord, characters.values()))
 
     def without_placeholders(self, text: str) -> str:
         return text.translate(self._removal)
+
+    def named(self, found: str) -> str:
+        """The request's stop string that `found` begins with."""
+        return self._asked[next(filter(found.startswith, self.strings))]

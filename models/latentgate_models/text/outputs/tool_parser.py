@@ -1,106 +1,146 @@
-"""How each family of chat templates writes tool calls, and a reader for them.
+"""Streams tool calls, in any format, as names and JSON arguments.
 
-Once a model opens a call, a grammar holds it to its format's exact layout. So the reader can
+Once a model opens a call, a grammar holds it to its format's exact layout. So the parser can
 stream a call's arguments as they come, and never meets a malformed one.
 """
 
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 
-from latentgate_models.contract.text import CallDelta, Json
-
-THINK, END_THINK = "<think>", "</think>"
-
-
-@dataclass(frozen=True)
-class ToolCallFormat:
-    """marker opening NAME middle ARGUMENTS (joint NAME middle ARGUMENTS)* closing"""
-
-    marker: str
-    opening: str
-    middle: str
-    joint: str | None  # `None` where a turn holds one call
-    closing: str
-
-    def triggers(self, names: Iterable[str]) -> list[str]:
-        """Text that means a call has begun."""
-        return [self.marker] if self.marker else [f'{self.opening}{name}"' for name in names]
-
-    def write(self, calls: list[Json]) -> str:
-        functions = [call["function"] for call in calls]
-        bodies = [
-            f["name"] + self.middle + json.dumps(f["arguments"], ensure_ascii=False)
-            for f in functions
-        ]
-        return self.marker + self.opening + (self.joint or "").join(bodies) + self.closing
-
-
-_NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
-QWEN = ToolCallFormat(
-    "<tool_call>",
-    f"\n{_NAME}",
-    _ARGUMENTS,
-    f"}}\n</tool_call>\n<tool_call>\n{_NAME}",
-    "}\n</tool_call>",
+from latentgate_models.contract.text import CallDelta
+from latentgate_models.text.outputs.formats.reply import (
+    BARE_KEY,
+    NAME,
+    PLACEHOLDERS,
+    Notation,
+    ToolCallFormat,
+    ValueTags,
+    pieces,
 )
-GRANITE = ToolCallFormat("<|tool_call|>", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
-MISTRAL = ToolCallFormat("[TOOL_CALLS]", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
-MISTRAL_BARE = ToolCallFormat("[TOOL_CALLS]", "", "[ARGS]", "[TOOL_CALLS]", "")
-LLAMA = ToolCallFormat("", _NAME, '", "parameters": ', None, "}")
-SIGNS = {
-    "<|tool_call|>": GRANITE,
-    "<tool_call>": QWEN,
-    "[ARGS]": MISTRAL_BARE,
-    "[TOOL_CALLS]": MISTRAL,
-    '"parameters": ': LLAMA,
-}
+from latentgate_models.text.outputs.value_parser import OpenKey, StringParser, ValueParser
+
+# For each tool, the types that each argument may have. Undeclared ones are under `None`.
+ArgumentTypes = Mapping[str, Mapping[str | None, frozenset[str]]]
+_TYPES = {dict: "object", list: "array", bool: "boolean", int: "integer", float: "number"}
 
 
-def detect_format(template: str) -> ToolCallFormat | None:
-    return next((call_format for sign, call_format in SIGNS.items() if sign in template), None)
+class _Verbatim:
+    """A value that is a string unless, once it is whole, it reads as one of the other `types`."""
+
+    def __init__(self, tags: ValueTags, types: frozenset[str], notation: Notation) -> None:
+        self._string = StringParser(tags.after, True, tags.followers)
+        self._others, self._notation, self._held = types - {"string"}, notation, '"'
+
+    def feed(self, text: str) -> tuple[str, str | None]:
+        inner, rest = self._string.feed(text)
+        self._held += inner + '"' * (rest is not None)
+        if self._others and rest is None:
+            return "", None
+        held, self._held = self._held, ""
+        return (self._others and self._other(json.loads(held))) or held, rest
+
+    def _other(self, text: str) -> str | None:
+        try:
+            written, rest = ValueParser(self._notation).feed(f"{text}\0")
+            value = json.loads(written)
+        except (ValueError, OverflowError, RecursionError):
+            return None
+        kind = "null" if value is None else _TYPES.get(type(value))
+        return written if rest == "\0" and kind in self._others else None
 
 
 class ToolCallParser:
-    """Reads the text that follows a format's marker."""
+    """Reads the text from the first call's opening on."""
 
-    def __init__(self, call_format: ToolCallFormat) -> None:
-        leads = "|".join(
-            map(re.escape, [call_format.joint or call_format.opening, call_format.opening])
-        )
-        self._head = re.compile(rf" ?(?:{leads})([\w.:/-]+){re.escape(call_format.middle)}")
-        self._unread = ""
-        self._index = -1
-        self._in_arguments = self._in_string = self._escaped = False
-        self._depth = 0
+    def __init__(self, calls: ToolCallFormat, types: ArgumentTypes) -> None:
+        self._format, self._listed, self._types = calls, calls.argument_list, types
+        self._unread, self._index, self._name = "", -1, ""
+        self._head = self._head_pattern(calls.openings)
+        self._value: ValueParser | _Verbatim | None = None
+        self._keys: frozenset[str] = frozenset()  # that a list of arguments has had
+        self._after = ""  # the last value's closing tag, while it is unread
 
-    def feed(self, text: str) -> list[CallDelta]:
+    def feed(self, text: str, ended: bool = False) -> list[CallDelta]:
         self._unread += text
-        deltas = []
+        deltas: list[CallDelta] = []
+
+        def write(arguments: str) -> None:
+            if deltas:
+                deltas[-1].arguments += arguments
+            elif arguments:
+                deltas.append(CallDelta(self._index, None, arguments))
+
         while self._unread:
-            name = None
-            if not self._in_arguments:
-                if not (head := self._head.match(self._unread)):
-                    break
-                name, self._unread = head[1], self._unread[head.end() :]
-                self._index, self._in_arguments = self._index + 1, True
-            end = self._scan(self._unread)
-            deltas.append(CallDelta(self._index, name, self._unread[:end]))
-            self._unread = self._unread[end:]
+            if self._value:
+                written, rest = self._value.feed(self._unread)
+                self._unread, self._value = rest or "", self._value if rest is None else None
+                write(written)
+            elif head := self._head.match(self._unread):
+                write(self._brace())
+                deltas.append(self._begin_call(head))
+            elif key := self._begin_argument():
+                write(key)
+            else:
+                break
+        if ended:
+            write(self._brace())
         return deltas
 
-    def _scan(self, text: str) -> int:
-        """How much of `text` belongs to the arguments, which are one JSON object."""
-        for i, character in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif self._in_string:
-                self._escaped, self._in_string = character == "\\", character != '"'
-            else:
-                self._in_string = character == '"'
-                self._depth += (character == "{") - (character == "}")
-                if not self._depth:
-                    self._in_arguments = False
-                    return i + 1
-        return len(text)
+    def open_key(self) -> OpenKey | None:
+        if isinstance(self._value, ValueParser):
+            return self._value.open_key()
+        if self._value or not (self._listed and self._keys):
+            return None
+        lead = self._after + self._listed.separator
+        ends = {pieces(tags.before)[0] for tags in self._listed.tags}
+        return OpenKey(self._unread, self._keys, [(lead, end) for end in sorted(ends)])
+
+    def _brace(self) -> str:
+        return "}" if self._listed and self._index >= 0 else ""
+
+    def _head_pattern(self, leads: Iterable[str]) -> re.Pattern[str]:
+        """What ends the last call, and then the next one's name. A space may follow a marker."""
+        middle = _either(self._format.middles) if any(self._format.middles) else r"(?=[^\w.:/-])"
+        lead = _either(leads).replace(r"\]", r"\] ?").replace(">", "> ?")
+        return re.compile(f"{lead}(?P<name>{PLACEHOLDERS[NAME]}){middle}")
+
+    def _expect_joint(self, before: str) -> None:
+        self._head = self._head_pattern(before + joint for joint in self._format.joints)
+
+    def _begin_call(self, head: re.Match[str]) -> CallDelta:
+        self._unread, self._name = self._unread[head.end() :], head["name"]
+        self._index, self._keys, self._after = self._index + 1, frozenset(), ""
+        self._expect_joint(self._listed.empty if self._listed else "")
+        self._value = None if self._listed else ValueParser(self._format.notation)
+        return CallDelta(self._index, self._name, "{" if self._listed else "")
+
+    def _begin_argument(self) -> str:
+        """The JSON text up to its value, or nothing if the text so far does not tell."""
+        if not self._listed or self._index < 0:
+            return ""
+        lead = self._after + self._listed.separator if self._keys else self._listed.first
+        types, all_tags = self._types.get(self._name, {}), self._listed.tags
+        key = f"{_either(filter(None, types))}|{BARE_KEY}"
+        befores = _either(tags.before for tags in all_tags)
+        if not (found := re.match(f"{_either([lead])}({key})({befores})", self._unread)):
+            return ""
+        since = self._unread[found.end(1) :]
+        if any(tags.before != since and tags.before.startswith(since) for tags in all_tags):
+            return ""
+        tags = next(tags for tags in all_tags if tags.before == found[2])
+        possible = types.get(found[1], types.get(None, tags.types)) & tags.types
+        if tags.verbatim and "string" in possible:
+            self._value, self._after = _Verbatim(tags, possible, self._format.notation), ""
+        else:
+            self._value, self._after = ValueParser(self._format.notation), tags.after
+        self._expect_joint(self._after + self._listed.last)
+        comma = ", " * bool(self._keys)
+        self._unread, self._keys = self._unread[found.end() :], self._keys | {found[1]}
+        return f"{comma}{json.dumps(found[1], ensure_ascii=False)}: "
+
+
+def _either(texts: Iterable[str]) -> str:
+    """A regex for the longest of `texts` that fits."""
+    options = [re.escape(text) for text in sorted(texts, key=len, reverse=True)] or ["(?!)"]
+    return f"(?:{'|'.join(options)})".translate(str.maketrans(PLACEHOLDERS))

@@ -60,10 +60,46 @@ class SchemaError(ValueError):
 
 @dataclass(eq=False)
 class Union:
-    """Any one of `options`. A string among them is a Lark expression for scalars."""
+    """Any one of `options`."""
 
-    options: list["Union | Object | Array | str"] = field(default_factory=list)
+    options: list["Union | Object | Array | Scalar"] = field(default_factory=list)
     possible: bool = False  # whether any value satisfies it
+
+
+@dataclass(eq=False)
+class Scalar:
+    """Strings, numbers, booleans and null. The methods serve notations other than JSON."""
+
+    rule: str  # a Lark expression for them in JSON
+    types: frozenset[str]
+    keywords: list[Json]  # one in each
+
+    def values(self, types: frozenset[str]) -> list[Any] | None:
+        """Those of `types`, if the schema lists its values."""
+        if not (enums := _each(self.keywords, "enum")):
+            return None
+        values = [value for value in enums[0] if _type_of(value) in self.types & types]
+        if len(self.keywords) == 1:
+            return values
+        return [v for v in values if not _problem(_json({"allOf": [{"const": v}, *self.keywords]}))]
+
+    def number_rule(self, types: frozenset[str]) -> str | None:
+        return self._only(types & {"integer", "number"})
+
+    def string_rule(self) -> str | None:
+        return self._only(frozenset(["string"]))
+
+    def patterns(self) -> list[str]:
+        return list(filter(_is_terminal, _each(self.keywords, "pattern")))
+
+    def lengths(self) -> list[str]:
+        return _lengths(self.keywords)
+
+    def _only(self, types: frozenset[str]) -> str | None:
+        if self.types <= types:
+            return self.rule
+        rule = _json({"allOf": [{"type": sorted(types & self.types)}, *self.keywords]})
+        return rule if types & self.types and not _problem(rule) else None
 
 
 @dataclass(eq=False)
@@ -106,7 +142,7 @@ def read_parameters(schema: Json) -> Union:
     return read_schema({"type": "object"})
 
 
-def satisfiable(option: Union | Object | Array | str) -> bool:
+def satisfiable(option: Union | Object | Array | Scalar) -> bool:
     match option:
         case Union():
             return option.possible
@@ -255,7 +291,7 @@ class _Reader:
                 values += value
         return named
 
-    def _options(self, terms: _Terms, arguments: bool) -> Iterator[Union | Object | Array | str]:
+    def _options(self, terms: _Terms, arguments: bool) -> Iterator[Union | Object | Array | Scalar]:
         choices = [term for term in terms if isinstance(term, list)]
         while len(choices) > 1 and math.prod(map(len, choices)) > MAX_COMBINATIONS:
             self._let_go("anyOf", f"several of them combine in over {MAX_COMBINATIONS} ways")
@@ -362,7 +398,7 @@ class _Reader:
             terminals += _lengths([term])
         return listed, terminals
 
-    def _scalars(self, sets: list[Json], types: set[str]) -> Iterator[str]:
+    def _scalars(self, sets: list[Json], types: set[str]) -> Iterator[Scalar]:
         kept: list[Json] = []
         lookaheads = []
         for s in sets:
@@ -382,23 +418,24 @@ class _Reader:
                 elif keyword == "format":
                     continue  # one that JSON Schema does not define is an annotation
                 elif keyword == "pattern" and _has_terminal(value) and not _each(sets, "enum"):
-                    lookaheads.append(patterns.terminal(value))
+                    lookaheads.append({keyword: value})
                 elif (keyword, s.get("format")) != ("pattern", "duration"):  # Zod says it twice
                     self._let_go(keyword, problem)
         if lookaheads and "string" in types:
-            regexes = [patterns.terminal(regex) for regex in _each(kept, "pattern")]
-            text = " & ".join([patterns.UNESCAPED, *lookaheads, *regexes, *_lengths(kept)])
-            yield f'"\\"" ({text}) "\\""'
+            regexes = [patterns.terminal(regex) for regex in _each(lookaheads + kept, "pattern")]
+            text = " & ".join([patterns.UNESCAPED, *regexes, *_lengths(kept)])
+            yield Scalar(f'"\\"" ({text}) "\\""', frozenset(["string"]), lookaheads + kept)
             types = types - {"string"}
         if len(kept) == 1 and "enum" in kept[0]:  # common, and much quicker to compile as text
             if values := [value for value in kept[0]["enum"] if _type_of(value) in types]:
-                yield " | ".join(json.dumps(json.dumps(v, ensure_ascii=False)) for v in values)
+                rule = " | ".join(json.dumps(json.dumps(v, ensure_ascii=False)) for v in values)
+                yield Scalar(rule, frozenset(map(_type_of, values)), kept)
             return
         while types:
             rule = _json({"allOf": [{"type": sorted(types)}, *kept]})
             problem = "" if _wide_range(kept) else _problem(rule)
             if not problem:
-                yield rule
+                yield Scalar(rule, frozenset(types), kept)
             if not problem or "nsatisfiable" in problem:
                 return
             self._let_go(next(iter(kept.pop())), problem)
@@ -478,8 +515,11 @@ def _matches(regex: str, text: str) -> bool:
 
 
 def _has_terminal(regex: str) -> bool:
-    exact = not patterns.may_need_escapes(regex)
-    return exact and not _problem(f"TEXT\nTEXT: {patterns.terminal(regex)}")
+    return not patterns.may_need_escapes(regex) and _is_terminal(regex)
+
+
+def _is_terminal(regex: str) -> bool:
+    return not _problem(f"TEXT\nTEXT: {patterns.terminal(regex)}")
 
 
 def _json(schema: Json) -> str:

@@ -17,14 +17,15 @@ from llguidance import LLMatcher, LLTokenizer
 
 from latentgate_models import budget
 from latentgate_models.contract import RequestError
-from latentgate_models.contract.text import Json
+from latentgate_models.contract.text import Grammar, Json
+from latentgate_models.text.outputs.grammar.free_form import RULE, with_free_form
 from latentgate_models.text.outputs.grammar.schema import (
     LIMITS,
     SchemaError,
     read_parameters,
     read_schema,
 )
-from latentgate_models.text.outputs.grammar.schema_rules import JsonRules
+from latentgate_models.text.outputs.grammar.schema_rules import ValueRules
 
 SECONDS, SECONDS_PER_MB = 1.0, 10.0  # of CPU time, which grows with the schemas' size
 MAX_MEMORY_MB = 512
@@ -38,11 +39,14 @@ class Trial(NamedTuple):
     schema: Json | None
     parameters: list[Json]  # of each tool
     copies: int  # each choice has its own
+    grammar: Grammar | None = None
 
 
 def check_cost(trial: Trial) -> None:
     """Raises `RequestError` past a limit. Whether a schema is valid is left to the real compile."""
-    if (trial.schema is None and not trial.parameters) or budget.already_accepted():
+    if (
+        trial.schema is None and not trial.parameters and not trial.grammar
+    ) or budget.already_accepted():
         return
     line = msgspec.json.encode(trial) + b"\n"
     if (exit_code := _run(line)) is None:
@@ -54,6 +58,7 @@ def check_cost(trial: Trial) -> None:
     else:  # not the request's fault, so another attempt may succeed
         raise ChildProcessError(exit_code)
     field = "tools" if trial.schema is None else "response_format"
+    field = "structured_outputs" if trial.grammar else field
     remedy = "Simplify it" + (", or ask for fewer choices" if trial.copies > 1 else "")
     message = f"Compiling the schema in `{field}` takes over the limit of {limit}. {remedy}."
     raise RequestError(message, field, "too_complex")
@@ -120,12 +125,16 @@ def _serve() -> None:
 
 
 def _compile(trial: Trial, tokenizer: LLTokenizer) -> list[LLMatcher]:
-    rules = JsonRules()
+    rules = ValueRules()
     options = [f'"{i}:" {rules.add(read_parameters(p))}' for i, p in enumerate(trial.parameters)]
     if trial.schema is not None:
         with suppress(SchemaError):
             options.append(rules.add(read_schema(trial.schema)))
-    grammar = LLMatcher.grammar_from_lark(f"start: {' | '.join(options)}\n{rules}")
+    options += [RULE] * bool(trial.grammar)
+    try:
+        grammar = with_free_form(f"start: {' | '.join(options)}\n{rules}", trial.grammar)
+    except SchemaError:
+        return []
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
     matcher.compute_bitmask()
     return [matcher.deep_copy() for _ in range(trial.copies)]
