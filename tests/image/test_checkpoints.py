@@ -10,10 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from latentgate_models.contract import LoadError, RequestError
 from latentgate_models.image.load import check_image_configs, load_image_engine
-from latentgate_models.image.sampling import samplers
 from tests.image import checkpoints
-from tests.image.drawing import distance, draw, encoded, hole, job, scene
-from tests.image.test_families import PROMPT, altered, oracle, seeded
+from tests.image.drawing import distance, draw, encoded, job, scene
+from tests.image.test_families import PROMPT, altered, oracle
 
 SCHEDULER = "scheduler/scheduler_config.json"
 DPM = {"_class_name": "DPMSolverMultistepScheduler"}
@@ -100,15 +99,6 @@ def test_fp8_without_scales_is_widened(family, tmp_path):
 @pytest.mark.parametrize(
     ("name", "file", "changes", "named"),
     [
-        ("sd1.5", SCHEDULER, DPM | {"solver_order": 3}, "solver_order"),
-        ("sd1.5", SCHEDULER, DPM | {"solver_type": "heun"}, "solver_type"),
-        ("sd1.5", SCHEDULER, DPM | {"lambda_min_clipped": -5.1}, "lambda_min_clipped"),
-        ("sd1.5", SCHEDULER, DDIM | {"thresholding": True}, "thresholding"),
-        ("sdxl", SCHEDULER, {"final_sigmas_type": "sigma_min"}, "final_sigmas_type"),
-        ("sdxl", SCHEDULER, {"interpolation_type": "log_linear"}, "interpolation_type"),
-        ("sdxl", "vae/config.json", {"latents_mean": [1] * 4}, "latents_mean"),
-        ("sd3", SCHEDULER, {"num_train_timesteps": 500}, "num_train_timesteps"),
-        ("flux-dev", SCHEDULER, {"use_karras_sigmas": True}, "use_karras_sigmas"),
         (
             "sd3",
             "transformer/config.json",
@@ -120,12 +110,6 @@ def test_fp8_without_scales_is_widened(family, tmp_path):
             "text_encoder/config.json",
             {"quantization_config": {"quant_method": "fp8"}},
             "fp8",
-        ),
-        (
-            "ddim",
-            SCHEDULER,
-            {"_class_name": "DDPMScheduler", "variance_type": "learned_range"},
-            "variance_type",
         ),
     ],
 )
@@ -141,6 +125,7 @@ def test_a_config_is_refused_before_the_weights_are_there(
         assert "\n" not in str(refusal.value)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")  # diffusers'
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
@@ -148,23 +133,34 @@ def test_a_config_is_refused_before_the_weights_are_there(
         ("sd1.5", DDIM | {"clip_sample": False, "steps_offset": 0}),
         ("sd1.5", DPM | {"algorithm_type": "sde-dpmsolver++"}),
         ("sdxl", DPM | {"algorithm_type": "sde-dpmsolver++", "use_karras_sigmas": True}),
+        # Solvers and options that only diffusers' own scheduler has.
+        ("sd1.5", {}),
+        ("sd1.5", {"skip_prk_steps": False}),
+        ("sd1.5", {"_class_name": "UniPCMultistepScheduler"}),
+        ("sd1.5", {"_class_name": "DEISMultistepScheduler"}),
+        ("sd1.5", {"_class_name": "DPMSolverSinglestepScheduler"}),
+        ("sdxl", {"_class_name": "LMSDiscreteScheduler"}),
+        ("sdxl", {"_class_name": "LMSDiscreteScheduler", "use_karras_sigmas": True}),
+        ("sdxl", {"_class_name": "UniPCMultistepScheduler", "prediction_type": "v_prediction"}),
+        ("sdxl", {"_class_name": "KDPM2DiscreteScheduler"}),
+        ("sdxl", {"_class_name": "TCDScheduler"}),
+        ("sd1.5", DPM | {"solver_order": 3}),
+        ("sd1.5", DPM | {"solver_type": "heun"}),
+        ("sd1.5", DPM | {"lambda_min_clipped": -5.1}),
+        ("sd1.5", DDIM | {"thresholding": True}),
+        ("sdxl", {"final_sigmas_type": "sigma_min"}),
+        ("sdxl", {"interpolation_type": "log_linear"}),
+        ("sdxl", {"use_exponential_sigmas": True}),
+        ("sdxl", {"_class_name": "LCMScheduler"}),
+        ("sdxl", {"_class_name": "HeunDiscreteScheduler"}),
         # Keys that are left from another scheduler.
         ("sdxl", DDIM | {"clip_sample": False, "use_karras_sigmas": True}),
         ("sdxl", ANCESTRAL | {"clip_sample": True, "timestep_spacing": "linspace"}),
     ],
 )
-def test_a_scheduler_file_means_what_it_does_to_diffusers(
-    family, tmp_path, monkeypatch, name, changes
-):
+def test_a_scheduler_file_means_what_it_does_to_diffusers(family, tmp_path, name, changes):
     folder = altered(family(name).folder, tmp_path, SCHEDULER, **changes)
     theirs = oracle(reloaded(folder), prompt=PROMPT, num_inference_steps=5)
-    generator = seeded()  # stochastic samplers get the noise that diffusers drew
-    torch.randn(4, 16, 16, generator=generator)
-    monkeypatch.setattr(
-        samplers,
-        "step_noise",
-        lambda seed, draw, like: torch.randn(like.shape, generator=generator),
-    )
     assert distance(draw(load_image_engine(folder), PROMPT, num_inference_steps=5), theirs) <= 1
 
 
@@ -221,15 +217,6 @@ def test_the_operators_defaults_come_before_the_checkpoints_and_the_cards(family
 def test_a_default_that_cannot_apply_stops_the_start(family, config):
     with pytest.raises(LoadError, match=next(iter(config))):
         load_image_engine(family("ddim").folder, generation_config=config)
-
-
-@pytest.mark.parametrize("name", ["klein", "klein-base"])
-def test_an_instruction_to_klein_is_refused(family, name):
-    engine, upload = family(name).engine, {"image": encoded(scene())}
-    with pytest.raises(RequestError, match="editing by instruction"):
-        settings(engine, prompt="remove the hat", **upload)
-    assert settings(engine, strength=0.5, **upload).strength == 0.5
-    assert settings(engine, mask=encoded(hole()), **upload).strength == 1
 
 
 def test_an_edit_in_one_step_is_refused(family):

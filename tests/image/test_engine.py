@@ -39,7 +39,8 @@ def watch(monkeypatch, owner, method):
 @pytest.mark.parametrize("apart", [0, 2])
 def test_a_mixed_batch_gives_each_job_its_solo_result(family, name, apart):
     engine = family(name).engine
-    varied = zip(SAMPLERS, cycle([None, (16, 24)]), cycle([1.0, 2.0, 5.0]), cycle([2, 5, 3, 4]))
+    samplers = [each for each in SAMPLERS if each != "scheduler" or name == "sd1.5"]
+    varied = zip(samplers, cycle([None, (16, 24)]), cycle([1.0, 2.0, 5.0]), cycle([2, 5, 3, 4]))
     jobs = [
         job(s, id=s, seed=len(s), sampler=s, size=size, guidance_scale=w, num_inference_steps=steps)
         for s, size, w, steps in varied
@@ -147,7 +148,7 @@ def test_a_png_says_how_it_was_made_unless_told_not_to(engine):
     assert Image.open(io.BytesIO(silent[0].data)).text == {}
 
 
-@pytest.mark.parametrize(("name", "limit"), [("sd3", 77), ("sd3.5", 256), ("klein", 512)])
+@pytest.mark.parametrize(("name", "limit"), [("sd3.5", 256), ("klein", 512)])
 def test_the_encoder_with_the_most_room_sets_the_prompts_limit(family, name, limit):
     engine, quick = family(name).engine, {"size": (8, 8), "num_inference_steps": 1}
     longest = "x" * (limit - engine.family.truncate("x").tokens + 1)  # a token for each letter
@@ -167,7 +168,7 @@ def test_the_encoder_with_the_most_room_sets_the_prompts_limit(family, name, lim
         ("sd3", "num_inference_steps", 0, "from 1 to 1000"),
         ("sd3", "guidance_scale", float("nan"), "from 0 to 100"),
         ("sd3", "flow_shift", 0, "from 0.01"),
-        ("sd3", "sampler", "plms", "euler, heun"),
+        ("sd3", "sampler", "plms", "euler, euler_a"),
         ("sd3", "size", (30, 30), "28x28 or 32x32"),
         ("sd3", "size", (0, 0), "4x4"),
         ("sd3", "size", (1024, 512), "96x48"),
@@ -175,7 +176,7 @@ def test_the_encoder_with_the_most_room_sets_the_prompts_limit(family, name, lim
         ("dit", "size", (64, 64), "32x32"),
         ("sd3", "strength", 0.5, "Send an image"),
         ("sd3", "clip_guidance_scale", 1, "no CLIP image tower"),
-        ("sd3", "negative_prompt", "x" * 100, "truncate_prompt"),
+        ("sd3", "negative_prompt", "x" * 3000, "truncate_prompt"),
         ("sd3", "prompt", "x" * 32_001, "32000"),
         ("sdxl", "flow_shift", 2, "Omit flow_shift"),
         ("flux-schnell", "guidance_scale", 3.5, "Omit guidance_scale"),

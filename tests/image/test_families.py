@@ -76,7 +76,7 @@ def test_embedded_guidance_takes_the_requests_scale(family):
 @pytest.mark.parametrize(
     ("sampler", "scheduler", "changes"),
     [
-        (None, d.DPMSolverMultistepScheduler, {}),
+        ("dpmpp_2m", d.DPMSolverMultistepScheduler, {}),
         ("ddim", d.DDIMScheduler, {"clip_sample": False}),
         ("euler", d.EulerDiscreteScheduler, {"timestep_spacing": "linspace"}),
         ("euler", d.EulerDiscreteScheduler, {"use_karras_sigmas": True}),
@@ -174,8 +174,9 @@ def test_edits_match_the_editing_pipelines(family, monkeypatch, masked, strength
 @pytest.mark.parametrize(
     ("file", "changes", "named"),
     [
-        ("model_index.json", {"_class_name": "SanaPipeline"}, "SanaPipeline"),
-        ("scheduler/scheduler_config.json", {"_class_name": "LCMScheduler"}, "LCMScheduler"),
+        ("model_index.json", {"_class_name": "OurOwnPipeline"}, "OurOwnPipeline"),
+        ("model_index.json", {"_class_name": "WanPipeline"}, "not a text-to-image"),
+        ("model_index.json", {"_class_name": "SanaPipeline", "vae": ["os", "system"]}, "never run"),
         ("scheduler/scheduler_config.json", {"prediction_type": "flow"}, "prediction_type"),
         ("unet/config.json", {"in_channels": 9}, "did not load"),
     ],

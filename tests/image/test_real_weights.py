@@ -8,7 +8,6 @@ from PIL import Image
 from torch.nn import functional as F
 
 from latentgate_models.image.load import load_image_engine
-from latentgate_models.image.sampling import samplers
 from latentgate_models.image.vae import tiling
 from latentgate_models.image.vae.encode_decode import Vae
 from latentgate_models.loader.hub import locate
@@ -28,16 +27,10 @@ def cifar():
         ("dpmpp_2m", d.DPMSolverMultistepScheduler),
     ],
 )
-def test_cifar_matches_diffusers_schedulers(cifar, monkeypatch, sampler, kind):
+def test_cifar_matches_diffusers_schedulers(cifar, sampler, kind):
     scheduler = kind.from_pretrained(locate("google/ddpm-cifar10-32"))
     pipeline = d.DDPMPipeline(cifar.family.network, scheduler)
     theirs = pipeline(generator=torch.Generator().manual_seed(7), num_inference_steps=10).images[0]
-    # The same noise at each step: diffusers goes on drawing from the generator of the first.
-    generator = torch.Generator().manual_seed(7)
-    torch.randn(3, 32, 32, generator=generator)
-    monkeypatch.setattr(
-        samplers, "step_noise", lambda *_: torch.randn(3, 32, 32, generator=generator)
-    )
     assert distance(draw(cifar, sampler=sampler, num_inference_steps=10), theirs) <= 1
 
 

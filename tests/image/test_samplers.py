@@ -6,15 +6,18 @@ import numpy as np
 import pytest
 import torch
 
+from latentgate_models.image.sampling.noise import seeded
 from latentgate_models.image.sampling.prediction import NoiseLevel, Prediction
 from latentgate_models.image.sampling.samplers import SAMPLERS, SamplerState
 from latentgate_models.image.sampling.schedules import (
+    OWN,
     Flow,
     Timesteps,
     VarianceExploding,
     read_diffusion,
 )
 
+OURS = [name for name in SAMPLERS if name != OWN]
 WEIGHTS, MEANS, STDS = torch.tensor([[0.3, 0.7], [-1.0, 0.8], [0.2, 0.3]]).double()
 SCHEDULES = {
     "flow": Flow(),
@@ -48,7 +51,7 @@ def exact_output(prediction_type, x, level):
 
 
 def sample(sampler, timesteps, x, prediction_type):
-    state = SamplerState(x, timesteps, seed=1)
+    state = SamplerState(x, timesteps, seeded(1))
     while state.step < state.steps:
         output = exact_output(prediction_type, state.x, state.level)
         state = SAMPLERS[sampler](
@@ -65,7 +68,7 @@ def start(timesteps, count):
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("sampler", [each for each in OURS if each != "lcm"])  # it needs training
 def test_recovers_a_gaussian_mixture(sampler, name):
     schedule = SCHEDULES[name]
     timesteps = schedule.timesteps(200, sampler)
@@ -100,7 +103,7 @@ def test_order_of_convergence(sampler, order, name):
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("sampler", OURS)
 def test_every_kind_of_prediction_gives_the_same_sample(sampler, name):
     levels = (
         SCHEDULES[name].timesteps(8, sampler).levels[1:]
@@ -115,7 +118,7 @@ def test_every_kind_of_prediction_gives_the_same_sample(sampler, name):
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("sampler", OURS)
 @pytest.mark.parametrize("steps", [1, 2, 3, 1000])
 def test_the_fewest_and_the_most_steps_end_among_the_data(sampler, name, steps):
     timesteps = SCHEDULES[name].timesteps(steps, sampler)

@@ -5,6 +5,7 @@ from typing import Literal
 from latentgate_models.contract.value import Value
 
 Format = Literal["png", "jpeg", "webp"]
+Schedule = Literal["karras"]
 Size = tuple[int, int]  # width, height
 
 
@@ -26,7 +27,7 @@ class ImageRequest(Value, tag="image"):
     flow_shift: float | None = None
     truncate_prompt: bool = False
     image: bytes | None = None  # the file to edit, as uploaded
-    mask: bytes | None = None  # its transparent pixels are repainted
+    mask: bytes | None = None  # its transparent pixels are repainted, or else its white ones
     strength: float | None = None
     output_format: Format = "png"
     output_compression: int = 100  # quality of JPEG and WebP
@@ -34,6 +35,12 @@ class ImageRequest(Value, tag="image"):
     embed_settings: bool = True
     progress: bool = False  # report each step
     partial_images: int = 0  # previews of each image
+    more_images: tuple[bytes, ...] = ()  # an edit's further references, after `image`
+    schedule: Schedule | None = None
+
+    @property
+    def uploads(self) -> tuple[bytes, ...]:
+        return () if self.image is None else (self.image, *self.more_images)
 
 
 class Progress(Value, tag="progress"):
@@ -58,3 +65,4 @@ class Picture(Value, tag="picture"):
     truncated_negative: str | None = None  # likewise of the negative prompt
     input_tokens: int = 0  # of the prompt
     output_tokens: int = 0  # patches of this image
+    reference_tokens: int = 0  # patches of the uploads, where the model attends to them

@@ -17,6 +17,7 @@ MAX_CHARACTERS = 32_000
 # A size is checked with the model, so that its refusal can name the nearest valid one.
 MAX_SIDE = 4096
 MAX_PIXELS = 2048 * 2048
+MAX_UPLOADS = 10  # of one edit
 MAX_UPLOAD_PIXELS = 52_000_000  # a phone camera's
 UPLOAD_FORMATS = ("PNG", "JPEG", "WEBP")
 
@@ -43,7 +44,9 @@ def check_limits(request: ImageRequest) -> None:
     for param, given in (("mask", request.mask), ("strength", request.strength)):
         if given is not None and request.image is None:
             raise RequestError(f"{param} belongs to an edit. Send an image with it.", param)
-    for param, upload in (("image", request.image), ("mask", request.mask)):
+    if (count := len(request.uploads)) > MAX_UPLOADS:
+        raise RequestError(f"An edit takes {MAX_UPLOADS} images at most, not {count}.", "image")
+    for param, upload in (*(("image", each) for each in request.uploads), ("mask", request.mask)):
         if upload is not None:
             with open_upload(upload, param) as image:
                 image.verify()  # the header and checksums, without decoding

@@ -7,11 +7,12 @@ from typing import Self, cast
 import torch
 from torch import Tensor
 
+from latentgate_models.contract.image import Progress
 from latentgate_models.image import lora
 from latentgate_models.image.families import Family
 from latentgate_models.image.io.processor import PreparedRequest
 from latentgate_models.image.sampling.clip_guidance import ClipGuidance, apply_guidance
-from latentgate_models.image.sampling.noise import initial_noise
+from latentgate_models.image.sampling.noise import draw_noise, seeded
 from latentgate_models.image.sampling.prediction import Prediction
 from latentgate_models.image.sampling.samplers import SamplerState
 from latentgate_models.image.sampling.step_cache import StepCache
@@ -28,6 +29,11 @@ class Row:
     previews: int = 0  # made so far
 
     @property
+    def progress(self) -> Progress:
+        steps = self.state.steps - self.state.timesteps.extra
+        return Progress(self.index, self.state.step * steps // self.state.steps, steps)
+
+    @property
     def previews_due(self) -> int:
         wanted = self.prepared.request.partial_images
         return min(self.state.step * (wanted + 1) // self.state.steps, wanted)
@@ -36,21 +42,20 @@ class Row:
     def start(
         cls, family: Family, prepared: PreparedRequest, index: int, step_cache: float = 0
     ) -> Self:
-        seed, timesteps, settings = prepared.seed(index), prepared.timesteps, prepared.settings
-        noise = initial_noise(seed, family.autoencoder.shape(settings.size)).to(family.device)
+        generator, timesteps, edit = seeded(prepared.seed(index)), prepared.timesteps, prepared.edit
+        shape = family.autoencoder.shape(prepared.settings.size)
+        noise = draw_noise(generator, shape).to(family.device)
         x = timesteps.init_noise_sigma * noise
-        if prepared.edit is not None:
-            noised = Prediction(prepared.edit.latents, noise).at(timesteps.levels[0])
-            if len(timesteps.levels) <= settings.num_inference_steps:
+        if edit is not None:
+            noised = Prediction(edit.latents, noise).at(timesteps.levels[0])
+            if timesteps.skipped:
                 x = noised
-            elif (
-                prepared.edit.latent_mask is not None
-            ):  # at full strength no trace of the old area is left
-                x = x.where(prepared.edit.latent_mask, noised)
+            elif edit.latent_mask is not None:  # at full strength no trace of the old area is left
+                x = x.where(edit.latent_mask, noised)
         return cls(
             prepared,
             index,
-            SamplerState(x, timesteps, seed),
+            SamplerState(x, timesteps, generator),
             StepCache(step_cache) if step_cache else None,
         )
 
@@ -58,7 +63,7 @@ class Row:
 def denoise(
     family: Family, clip_guidance: ClipGuidance | None, rows: Sequence[Row]
 ) -> list[Prediction]:
-    """The guided prediction for each of `rows`, which have one size and one adapter."""
+    """The guided prediction for each of `rows`, which have one size, adapter and batch key."""
     prediction_type = family.schedule.prediction_type
     predictions = [
         Prediction.of(prediction_type, output, row.state.x, row.state.level)
@@ -101,10 +106,10 @@ def _predict(family: Family, rows: Sequence[Row]) -> Tensor:
     x = torch.stack([row.state.x for row in passes])
     timestep = x.new_tensor([row.state.level.timestep for row in passes])
     scale = x.new_tensor([row.prepared.settings.guidance_scale for row in passes])
-    condition = tuple(map(torch.cat, zip(*conditions, strict=True)))
+    condition = family.join(conditions)
     with lora.using(rows[0].prepared.adapter):
         outputs = family.predict(x.to(family.dtype), timestep, condition, scale).float()
     cond, uncond = outputs[: len(rows)], outputs[len(rows) :]
     if guided:
-        cond[guided] = uncond.lerp(cond[guided], scale[len(rows) :, None, None, None])
+        cond[guided] = family.guide(cond[guided], uncond, scale[len(rows) :, None, None, None])
     return cond

@@ -13,7 +13,8 @@ from latentgate_models.contract import LoadError
 from latentgate_models.loader.quantization import refuse_quantized
 from latentgate_models.loader.safetensors import IMAGE_IGNORED, unused_tensors
 
-NETWORKS = "unet", "transformer", "vae", "text_encoder"  # prefixes of the components that run
+ENCODERS = "text_encoder"
+NETWORKS = "unet", "transformer", "vae", ENCODERS  # prefixes of the components that run
 
 
 class Components:
@@ -34,8 +35,15 @@ class Components:
     def check_precision(self) -> None:
         for name in self.index:
             if name.startswith(NETWORKS) and self.has(name):
-                # FP8 is widened as it loads. Scales beside it are refused as unused tensors.
-                refuse_quantized(self._place(name))
+                self.refuse_quantized(name)
+
+    def refuse_quantized(self, name: str) -> None:
+        """FP8 is widened as it loads. Scales beside it are refused as unused tensors."""
+        refuse_quantized(self.place(name))
+
+    def text_encoders(self) -> list[torch.nn.Module]:
+        """They load into host memory, and `offload` says where they go."""
+        return [network for name, network in self.networks.items() if name.startswith(ENCODERS)]
 
     def has(self, name: str) -> bool:
         return self.index.get(name, [None])[0] is not None
@@ -47,7 +55,7 @@ class Components:
         return filecmp.cmpfiles(one, two, names, shallow=False)[0] == names
 
     def scheduler(self) -> dict[str, Any]:
-        return self._json(self._place("scheduler") / "scheduler_config.json")
+        return self._json(self.place("scheduler") / "scheduler_config.json")
 
     def generation_config(self) -> dict[str, Any]:
         file = self.folder / "generation_config.json"
@@ -55,7 +63,7 @@ class Components:
         return {key: value for key, value in merged.items() if value is not None}
 
     def config(self, name: str) -> dict[str, Any]:
-        return self._json(self._place(name) / "config.json")
+        return self._json(self.place(name) / "config.json")
 
     def tokenizer(self, name: str) -> Any:
         return transformers.AutoTokenizer.from_pretrained(
@@ -64,7 +72,7 @@ class Components:
 
     def network(self, name: str, kind: Any) -> Any:
         """The component `name`, as an instance of the diffusers or transformers class `kind`."""
-        place = self._place(name)
+        place = self.place(name)
         if not any(place.glob("*.safetensors")):
             raise LoadError(f"{place} has no .safetensors weights, and pickles are never loaded")
         options: dict[str, Any] = {"torch_dtype": self.dtype}
@@ -84,10 +92,10 @@ class Components:
                 f"{place} holds {len(extra)} tensors that {kind.__name__} does not use, "
                 f"such as {extra[0]}"
             )
-        self.networks[name] = network.to(self.device).eval().requires_grad_(False)
-        return network
+        self.networks[name] = network.eval().requires_grad_(False)
+        return network if name.startswith(ENCODERS) else network.to(self.device)
 
-    def _place(self, name: str) -> Path:
+    def place(self, name: str) -> Path:
         """The earliest pipelines keep their one network beside the index."""
         return self.folder / name if (self.folder / name).is_dir() else self.folder
 

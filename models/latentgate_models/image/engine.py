@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from latentgate_models.contract import Event, Failed, Job, ModelInfo
-from latentgate_models.contract.image import Picture, Preview, Progress
+from latentgate_models.contract.image import Picture, Preview
 from latentgate_models.image import batch
 from latentgate_models.image.batch import Row
 from latentgate_models.image.families import Family
@@ -61,7 +61,7 @@ class ImageEngine:
     def add(self, prepared: PreparedRequest) -> None:
         self._requests[prepared.job.id] = prepared
         indexes = (i for i in range(prepared.request.n) if (Picture, i) not in prepared.logged)
-        self._scheduler.add(prepared.job, indexes, math.prod(prepared.settings.size))
+        self._scheduler.add(prepared.job, indexes, prepared.pixels)
 
     def cancel(self, job_id: str) -> None:
         if self._requests.pop(job_id, None):
@@ -84,7 +84,9 @@ class ImageEngine:
     def step(self) -> list[tuple[str, Event]]:
         groups = defaultdict(list)
         for row in map(self._row, self._scheduler.schedule()):
-            groups[row.prepared.settings.size, row.prepared.adapter].append(row)
+            prepared = row.prepared
+            shapes = prepared.settings.size, self.family.batch_key(prepared.condition)
+            groups[shapes, prepared.adapter].append(row)
         events = []
         decoded = self._async_decoder.collect(wait=not groups) if self._async_decoder else ()
         for prepared, event in chain(*map(self._advance, groups.values()), decoded):
@@ -115,10 +117,10 @@ class ImageEngine:
             if not is_finite:
                 yield row.prepared, NOT_FINITE
                 continue
-            before = row.state.step
+            before = row.progress
             row.state = SAMPLERS[row.prepared.settings.sampler](row.state, prediction)
-            if row.prepared.request.progress and row.state.step > before:
-                yield row.prepared, Progress(row.index, row.state.step, row.state.steps)
+            if row.prepared.request.progress and row.progress != before:
+                yield row.prepared, row.progress
             if row.previews < row.previews_due:
                 previewed[row] = prediction.denoised
             if row.state.step == row.state.steps:

@@ -1,6 +1,7 @@
 """What an image model gains on a GPU: compiled blocks, CUDA graphs, and a batch that fits."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor
 
 from latentgate_models.contract.image import Size
 from latentgate_models.image.families.base import Condition, Family
-from latentgate_models.image.families.flux import Flux1, Flux2Klein
+from latentgate_models.image.families.flux import Flux1, Flux2
+from latentgate_models.image.families.qwen_image import QwenImage
 from latentgate_models.image.families.sd3 import Sd3
+from latentgate_models.image.families.z_image import ZImage
 from latentgate_models.image.vae.encode_decode import Vae
 from latentgate_models.ops.cuda.graph_capture import WARMUP_RUNS, CudaGraphs, bucket
 from latentgate_models.ops.cuda.memory import spare_bytes
@@ -24,16 +27,16 @@ class GraphedPredict:
 
     def __init__(self, family: Family) -> None:
         self._predict, self._graphs = family.predict, CudaGraphs(family.device)
-        self._tensors: dict[tuple[int, ...], list[Tensor]] = {}  # the inputs, then the output
+        self._tensors: dict[Hashable, list[Tensor]] = {}  # the inputs, then the output
 
     def capture(self, x: Tensor, timestep: Tensor, condition: Condition, scale: Tensor) -> None:
         inputs = x, timestep, scale, *condition
-        self._tensors[tuple(x.shape)] = [*map(torch.clone, inputs), torch.empty_like(x)]
+        self._tensors[_graph_key(x, condition)] = [*map(torch.clone, inputs), torch.empty_like(x)]
         for _ in range(WARMUP_RUNS):
             self(x, timestep, condition, scale)
 
     def __call__(self, x: Tensor, timestep: Tensor, condition: Condition, scale: Tensor) -> Tensor:
-        shape = bucket(passes := len(x)), *x.shape[1:]
+        shape, passes = _graph_key(x, condition), len(x)
         if shape not in self._tensors:
             return self._predict(x, timestep, condition, scale)
         *held, out = self._tensors[shape]
@@ -43,6 +46,11 @@ class GraphedPredict:
             shape, lambda: out.copy_(self._predict(held[0], held[1], tuple(held[3:]), held[2]))
         )
         return out[:passes].clone()
+
+
+def _graph_key(x: Tensor, condition: Condition) -> Hashable:
+    """References and chunked prompts change the shapes of a condition."""
+    return bucket(len(x)), *(each.shape[1:] for each in (x, *condition))
 
 
 def use_triton_group_norm(family: Family) -> None:
@@ -55,11 +63,12 @@ def use_triton_group_norm(family: Family) -> None:
 
 
 @torch.inference_mode()
-def accelerate(family: Family) -> None:
-    """Only for networks that are known to neither wait for the device nor branch on its values."""
-    if not isinstance(family, Sd3 | Flux1 | Flux2Klein):
+def accelerate(family: Family, graphs: bool = True) -> None:
+    """Graphs are only for networks that neither wait for the device nor branch on its values."""
+    if isinstance(family, Sd3 | Flux1 | Flux2 | QwenImage | ZImage):
+        _compile_blocks(family.network)
+    if not (graphs and isinstance(family, Sd3 | Flux1 | Flux2)):
         return
-    _compile_blocks(family.network)
     graphed, native = GraphedPredict(family), family.sizes.native
     for size in native, family.sizes.nearest((native[0] // 2, native[1] // 2))[0]:
         most = min(max(GRAPH_TOKENS // family.tokens(size), 2), GRAPH_PASSES)
@@ -74,9 +83,9 @@ def _compile_blocks(network: Any) -> None:
     if sum(map(torch.numel, network.parameters())) >= COMPILED_PARAMETERS:
         torch._dynamo.config.recompile_limit = 32  # each kind needs a version for a batch of one
         torch._dynamo.config.specialize_float = True  # or each eps is a tensor on the host
-        singles = getattr(network, "single_transformer_blocks", [])
-        for block in *network.transformer_blocks, *singles:
-            block.compile(dynamic=True)
+        for blocks in network.children():
+            for block in blocks if isinstance(blocks, torch.nn.ModuleList) else ():
+                block.compile(dynamic=True)
 
 
 @torch.inference_mode()

@@ -1,5 +1,6 @@
 """Builds an image engine from a checkpoint in diffusers' layout."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,19 +9,27 @@ from typing import Any
 import torch
 
 from latentgate_models.contract import LoadError, first_line
-from latentgate_models.image import lora
+from latentgate_models.contract.image import ImageRequest
+from latentgate_models.image import lora, offload
 from latentgate_models.image.components import Components
 from latentgate_models.image.cpu import pack_linears
 from latentgate_models.image.engine import MAX_ROW_PIXELS, ImageEngine
 from latentgate_models.image.families import Family, find_family
+from latentgate_models.image.families.defaults import Defaults, configured, read_defaults
 from latentgate_models.image.io.async_output import AsyncDecoder
+from latentgate_models.image.pipelines.arguments import Arguments
+from latentgate_models.image.pipelines.engine import PipelineEngine
+from latentgate_models.image.pipelines.pipeline import Pipeline, find_pipeline
+from latentgate_models.image.pipelines.stepped_call import SteppedCall
 from latentgate_models.image.sampling.clip_guidance import TOWER, ClipGuidance
+
+logger = logging.getLogger(__name__)
 
 
 def check_image_configs(folder: Path, generation_config: Mapping[str, Any] = {}) -> None:
     """Refuses what can be refused before the weights are downloaded."""
     with _loading(folder):
-        find_family(Components(folder, generation_config=generation_config))
+        _choose(Components(folder, generation_config=generation_config))
 
 
 def load_image_engine(
@@ -31,7 +40,7 @@ def load_image_engine(
     step_cache: float = 0,
     share: float = 1.0,
     generation_config: Mapping[str, Any] = {},
-) -> ImageEngine:
+) -> ImageEngine | PipelineEngine:
     """The engine for a diffusers-layout checkpoint, with the LoRA adapters named in `loras`.
 
     `share` is how much of a GPU's memory it may take. `generation_config` overrides the
@@ -39,9 +48,10 @@ def load_image_engine(
     """
     with _loading(folder):
         components = Components(folder, device, bool(loras), generation_config)
-        family = find_family(components)(components)
-        for name, path in loras.items():
-            lora.attach(name, path, components.networks)
+        if isinstance(chosen := _choose(components), str):
+            return _load_pipeline(components, chosen, loras, step_cache, share)
+        family = chosen(components)
+        _place(components, loras, share)
         clip_guidance = None
         if (folder / TOWER).is_dir():
             clip_guidance = ClipGuidance(components, family.text_encoders[0], family.autoencoder)
@@ -58,10 +68,53 @@ def load_image_engine(
     from latentgate_models.image import gpu
 
     gpu.use_triton_group_norm(family)
+    family.autoencoder.tiled = short = offload.is_short(components, share)
     pixels = min(gpu.fitting_pixels(family, share), MAX_ROW_PIXELS)
     if not loras:  # their hooks choose in Python whether to act
-        gpu.accelerate(family)
+        gpu.accelerate(family, graphs=not short)
     return ImageEngine(family, clip_guidance, tuple(loras), step_cache, pixels, AsyncDecoder())
+
+
+def _choose(components: Components) -> type[Family] | str:
+    """The checkpoint's family, or why its own pipeline must run it."""
+    components.check_precision()
+    read_defaults(components, Defaults())
+    try:
+        return find_family(components)
+    except LoadError as reason:
+        try:
+            Arguments(find_pipeline(components), configured(components))
+        except LoadError as refusal:
+            raise LoadError(f"{refusal}; and {reason}") from None
+        return str(reason)
+
+
+def _place(components: Components, loras: Mapping[str, Path], share: float) -> None:
+    offload.place_text_encoders(components, share)
+    for name, path in loras.items():
+        lora.attach(name, path, components.networks, components.device)
+
+
+def _load_pipeline(
+    components: Components, reason: str, loras: Mapping[str, Path], step_cache: float, share: float
+) -> PipelineEngine:
+    name = components.index["_class_name"]
+    if step_cache:
+        raise LoadError(f"--step-cache does not reach into diffusers' {name}: leave it out")
+    pipeline = Pipeline(components)
+    _place(components, loras, share)
+    if components.native:
+        for network in components.networks.values():
+            pack_linears(network)
+    arguments = Arguments(pipeline.kind, configured(components), pipeline.tokenizer())
+    call = arguments.of(ImageRequest("a")).arguments
+    dry_run: SteppedCall[Any] = SteppedCall(lambda pause: pipeline.draw(call, 0, pause))
+    try:
+        dry_run.advance()
+    finally:
+        dry_run.close()
+    logger.warning("diffusers' own %s runs this model, one image at a time: %s", name, reason)
+    return PipelineEngine(pipeline, arguments, tuple(loras))
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -34,7 +35,7 @@ def using(adapter: str | None) -> Iterator[None]:
         _active.reset(token)
 
 
-def attach(name: str, path: Path, networks: Mapping[str, nn.Module]) -> None:
+def attach(name: str, path: Path, networks: Mapping[str, nn.Module], device: torch.device) -> None:
     """Make the adapter in `path`, a safetensors file or a folder with one, act under `using`."""
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
     if len(files) != 1 or files[0].suffix != ".safetensors" or not files[0].is_file():
@@ -51,8 +52,8 @@ def attach(name: str, path: Path, networks: Mapping[str, nn.Module]) -> None:
             raise LoadError(f"LoRA {name} adapts {place}, which is not a layer of this model")
         if (len(up), down[0].numel()) != layer.weight.flatten(1).shape:
             raise LoadError(f"LoRA {name} was made for a model of another size: see {place}")
-        down = down.reshape(-1, *layer.weight.shape[1:]).to(layer.weight)
-        up = (up.float() * scale).flatten(1).to(layer.weight)
+        down = down.reshape(-1, *layer.weight.shape[1:]).to(device, layer.weight.dtype)
+        up = (up.float() * scale).flatten(1).to(device, layer.weight.dtype)
         layer.register_forward_hook(partial(_add, name, down, up))
 
 

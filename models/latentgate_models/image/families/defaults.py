@@ -18,6 +18,7 @@ DISTILLED = {
     "sdturbo": {"num_inference_steps": 1, "guidance_scale": 0},
     "sdxlturbo": {"num_inference_steps": 1, "guidance_scale": 0},
     "sd35largeturbo": {"num_inference_steps": 4, "guidance_scale": 0},
+    "zimageturbo": {"num_inference_steps": 8, "guidance_scale": 0},
 }
 
 
@@ -25,13 +26,14 @@ class Defaults(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     num_inference_steps: Annotated[int, msgspec.Meta(ge=1, le=MAX_STEPS)] = 50
     guidance_scale: Annotated[float, msgspec.Meta(ge=0, le=MAX_SCALE)] = 1.0
     sampler: str | None = None  # None follows the checkpoint's scheduler
-    max_sequence_length: Annotated[int, msgspec.Meta(ge=0)] = 0  # read by a T5 or Qwen encoder
+    max_sequence_length: Annotated[int, msgspec.Meta(ge=0)] = (
+        0  # read by an encoder that is no CLIP
+    )
 
 
 def read_defaults(components: Components, family_defaults: Defaults) -> Defaults:
     """`family_defaults`, under the model card's, the checkpoint's and the operator's."""
-    card: dict[str, Any] = next((DISTILLED[n] for n in _names(components) if n in DISTILLED), {})
-    chosen = msgspec.structs.asdict(family_defaults) | card | components.generation_config()
+    chosen = msgspec.structs.asdict(family_defaults) | configured(components)
     try:
         defaults = msgspec.convert(chosen, Defaults)
     except msgspec.ValidationError as error:
@@ -40,6 +42,11 @@ def read_defaults(components: Components, family_defaults: Defaults) -> Defaults
     if defaults.sampler not in (None, *SAMPLERS):
         raise LoadError(f"generation config: sampler must be one of {', '.join(SAMPLERS)}")
     return defaults
+
+
+def configured(components: Components) -> dict[str, Any]:
+    card: dict[str, Any] = next((DISTILLED[n] for n in _names(components) if n in DISTILLED), {})
+    return card | components.generation_config()
 
 
 def _names(components: Components) -> Iterator[str]:

@@ -57,7 +57,7 @@ class PixArt(Family):
         self.sizes = Sizes(square(config.sample_size * factor), config.patch_size * factor)
         self.schedule = self.read_schedule(components)
 
-    def truncate(self, prompt: str) -> TruncatedPrompt:
+    def truncate(self, prompt: str, in_chunks: bool = False) -> TruncatedPrompt:
         return super().truncate(prompt.lower().strip())  # as its captions were
 
     def encode(self, prompt: str) -> Condition:

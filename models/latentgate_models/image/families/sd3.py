@@ -10,7 +10,7 @@ from latentgate_models.image.components import Components
 from latentgate_models.image.families.base import Condition, FlowFamily, square
 from latentgate_models.image.families.defaults import Defaults
 from latentgate_models.image.families.mmdit import Mmdit
-from latentgate_models.image.families.text_encoder import TextEncoder
+from latentgate_models.image.families.text_encoder import TextEncoder, side_by_side
 from latentgate_models.image.io.sizes import Sizes
 from latentgate_models.image.sampling.schedules import read_flow
 from latentgate_models.image.vae.encode_decode import Vae
@@ -37,6 +37,7 @@ class Sd3(FlowFamily):
             self.text_encoders += (
                 TextEncoder(components, "_3", transformers.T5EncoderModel, length),
             )
+        self.chunked = len(self.text_encoders) == 2
         config = self.network.config
         self._width = config.joint_attention_dim
         patch = self.autoencoder.factor * config.patch_size
@@ -50,21 +51,17 @@ class Sd3(FlowFamily):
 
     def encode(self, prompt: str) -> Condition:
         outputs = {
-            each: each.encode(prompt, output_hidden_states=True)
-            for each in {*self.text_encoders[:2]}
+            each: each.encode_chunks(prompt, self.chunked) for each in {*self.text_encoders[:2]}
         }
-        clips = [outputs[each] for each in self.text_encoders[:2]]
-        prompt_embeds = torch.cat([clip.hidden_states[-2] for clip in clips], -1)
-        prompt_embeds = F.pad(
-            prompt_embeds, (0, self._width - prompt_embeds.shape[-1])
-        )  # [1, 77, width]
-        if len(self.text_encoders) == 3:
-            t5 = self.text_encoders[2].encode(prompt).last_hidden_state
-        else:  # training dropped T5 by zeroing its tokens, not by leaving them out
+        states, clips = zip(*(outputs[each] for each in self.text_encoders[:2]), strict=True)
+        prompt_embeds = side_by_side(states)
+        prompt_embeds = F.pad(prompt_embeds, (0, self._width - prompt_embeds.shape[-1]))
+        if self.chunked:  # training dropped T5 by zeroing its tokens, not by leaving them out
             t5 = prompt_embeds.new_zeros(1, self.defaults.max_sequence_length, self._width)
-        return torch.cat([prompt_embeds, t5], 1), torch.cat(
-            [clip.text_embeds for clip in clips], -1
-        )
+        else:
+            t5 = self.text_encoders[2].encode(prompt).last_hidden_state
+        pooled = torch.cat([clip.text_embeds[:1] for clip in clips], -1)
+        return torch.cat([prompt_embeds, t5], 1), pooled
 
     def predict(self, x: Tensor, timestep: Tensor, condition: Condition, scale: Tensor) -> Tensor:
         prompt_embeds, pooled = condition

@@ -6,6 +6,7 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor
 
 from latentgate_models.contract import LoadError
@@ -13,32 +14,36 @@ from latentgate_models.contract.image import Size
 from latentgate_models.image.components import Components
 from latentgate_models.image.families.base import Condition, Family, square
 from latentgate_models.image.families.defaults import Defaults
-from latentgate_models.image.families.text_encoder import TextEncoder
+from latentgate_models.image.families.text_encoder import TextEncoder, side_by_side
 from latentgate_models.image.io.sizes import Sizes
 from latentgate_models.image.sampling.schedules import Schedule, VarianceExploding, read_diffusion
 from latentgate_models.image.vae.encode_decode import Autoencoder, Vae
 
 
 class LatentUnet(Family):
+    chunked = True
+
     def __init__(self, components: Components, family_defaults: Defaults) -> None:
         super().__init__(components, family_defaults)
         self.schedule = self.read_schedule(components)
         self.network = components.network("unet", diffusers.UNet2DConditionModel)
         self.autoencoder = Vae(components.network("vae", diffusers.AutoencoderKL))
         self.sizes = Sizes(_native(self.network, self.autoencoder.factor), self.autoencoder.factor)
+        if self.network.config.time_cond_proj_dim:  # a latent consistency model
+            self.guidance = "embedded"
 
-    @classmethod
-    def check(cls, components: Components) -> None:
-        super().check(components)
-        if components.config("unet").get("time_cond_proj_dim"):
-            raise LoadError("latent consistency models (time_cond_proj_dim) are not supported")
+    def _embedded_scale(self, scale: Tensor) -> Tensor | None:
+        if not (width := self.network.config.time_cond_proj_dim):
+            return None
+        return get_timestep_embedding(1000 * (scale - 1), width).to(self.dtype)
 
 
 class Sd1(LatentUnet):
     """Early exports have wrong values in their configs, which diffusers corrects, and so do we."""
 
     def __init__(self, components: Components) -> None:
-        super().__init__(components, Defaults(50, 7.5))
+        lcm = components.index["_class_name"] == "LatentConsistencyModelPipeline"
+        super().__init__(components, Defaults(4, 8.5) if lcm else Defaults(50, 7.5))
         self.text_encoders = (TextEncoder(components, "", transformers.CLIPTextModel),)
         early = re.match(r"0\.[0-8]\.", components.config("unet").get("_diffusers_version", ""))
         if early and isinstance(side := self.network.config.sample_size, int) and side < 64:
@@ -51,11 +56,14 @@ class Sd1(LatentUnet):
     def encode(self, prompt: str) -> Condition:
         (clip,) = self.text_encoders
         masked = getattr(clip.network.config, "use_attention_mask", False)
-        mask = clip.tokenize(prompt).attention_mask if masked else None
-        return (clip.encode(prompt, attention_mask=mask).last_hidden_state,)
+        ids, mask = clip.chunks(prompt)
+        states = clip.network(ids, mask if masked else None).last_hidden_state
+        return (states.flatten(0, 1)[None],)
 
     def predict(self, x: Tensor, timestep: Tensor, condition: Condition, scale: Tensor) -> Tensor:
-        return self.network(x, timestep, *condition).sample
+        return self.network(
+            x, timestep, *condition, timestep_cond=self._embedded_scale(scale)
+        ).sample
 
 
 class Sdxl(LatentUnet):
@@ -71,14 +79,13 @@ class Sdxl(LatentUnet):
     def check(cls, components: Components) -> None:
         super().check(components)
         if components.config("vae").get("latents_mean"):
-            raise LoadError("an SDXL VAE with latents_mean and latents_std is not supported")
+            raise LoadError("its VAE has latents_mean and latents_std")
 
     def encode(self, prompt: str) -> Condition:
-        clips = [
-            text_encoder.encode(prompt, output_hidden_states=True)
-            for text_encoder in self.text_encoders
-        ]
-        return torch.cat([clip.hidden_states[-2] for clip in clips], -1), clips[1].text_embeds
+        states, clips = zip(
+            *(each.encode_chunks(prompt) for each in self.text_encoders), strict=True
+        )
+        return side_by_side(states), clips[1].text_embeds[:1]
 
     def unconditional(self) -> Condition:
         empty = super().unconditional()
@@ -91,7 +98,10 @@ class Sdxl(LatentUnet):
             [*size, 0, 0, *size]
         )  # original size, crop's corner, final size
         added = {"text_embeds": pooled, "time_ids": frame.expand(len(x), 6)}
-        return self.network(x, timestep, prompt_embeds, added_cond_kwargs=added).sample
+        embedded = self._embedded_scale(scale)
+        return self.network(
+            x, timestep, prompt_embeds, timestep_cond=embedded, added_cond_kwargs=added
+        ).sample
 
 
 class PixelUnet(Family):

@@ -1,6 +1,7 @@
 """Between pictures and tensors."""
 
 import io
+import math
 import struct
 
 import numpy as np
@@ -13,31 +14,42 @@ from latentgate_models.contract import RequestError
 from latentgate_models.contract.image import Format, Size, format_size
 
 SETTINGS_KEY = "latentgate"
+JPEG_NOISE = 16  # levels by which a mask may miss black, white or grey
 
 
-def to_pixels(image: Image.Image, size: Size) -> Tensor:
-    """[3, height, width] in [-1, 1]: over white, scaled to cover `size`, and cropped to it."""
+def over_white(image: Image.Image) -> Image.Image:
     flat = Image.new("RGB", image.size, "white")
     flat.paste(image, mask=image)  # in place: each copy of a photo is 200 MB
-    fitted = ImageOps.fit(flat, size, Image.Resampling.LANCZOS)
-    return torch.from_numpy(np.array(fitted)).permute(2, 0, 1) / 127.5 - 1
+    return flat
 
 
-def to_repaint(mask: Image.Image, image: Image.Image, size: Size) -> Tensor:
-    """[1, height, width]: 1 where the mask is transparent, and 0 where it is opaque."""
-    if mask.size != image.size:
+def cover(image: Image.Image, size: Size) -> Image.Image:
+    """Scaled to cover `size`, and cropped to it."""
+    return ImageOps.fit(image, size, Image.Resampling.LANCZOS)
+
+
+def to_pixels(image: Image.Image) -> Tensor:
+    """[3, height, width] in [-1, 1]."""
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 127.5 - 1
+
+
+def to_repaint(mask: Image.Image, shape: Size, size: Size) -> Tensor:
+    """[1, height, width] at `size`: 1 where the mask is transparent or, if it is nowhere, white."""
+    if not math.isclose(mask.width / mask.height, shape[0] / shape[1], rel_tol=0.02):
         raise RequestError(
-            f"mask is {format_size(mask.size)} but image is {format_size(image.size)}. "
-            "Make them one size.",
+            f"mask is {format_size(mask.size)} but image is {format_size(shape)}. "
+            "Give them one shape.",
             "mask",
         )
-    alpha = np.array(ImageOps.fit(mask.getchannel("A"), size, Image.Resampling.BOX))
-    if alpha.min() == 255:
+    bands = [np.array(ImageOps.fit(mask.getchannel(c), size, Image.Resampling.BOX)) for c in "RGBA"]
+    if bands[3].min() < 255:
+        return 1 - torch.from_numpy(bands[3])[None] / 255
+    grey = torch.from_numpy(bands[1])[None].float()
+    if np.ptp(bands[:3], axis=0).max() > JPEG_NOISE or grey.max() <= JPEG_NOISE:
         raise RequestError(
-            "mask has no transparent pixels. Erase the area to repaint; its colour does not count.",
-            "mask",
+            "mask marks nothing. Erase the area to repaint, or paint it white on black.", "mask"
         )
-    return 1 - torch.from_numpy(alpha)[None] / 255
+    return (grey / 255).where(grey > JPEG_NOISE, 0).where(grey < 255 - JPEG_NOISE, 1)
 
 
 def write(pixels: Tensor, kind: Format, quality: int, settings: str | None = None) -> bytes:

@@ -1,6 +1,7 @@
 """Prepares a job for the engine: checks it, and encodes its prompts and its upload."""
 
 import json
+import math
 import threading
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -12,13 +13,14 @@ from latentgate_models.contract import Done, Event, Job, RequestError
 from latentgate_models.contract.image import ImageRequest, Picture, Preview, Progress, format_size
 from latentgate_models.contract.image_limits import check_limits
 from latentgate_models.image import lora
-from latentgate_models.image.families.base import Condition, Family
+from latentgate_models.image.families.base import Condition, Family, Reference
 from latentgate_models.image.families.text_encoder import TruncatedPrompt
 from latentgate_models.image.io import files
+from latentgate_models.image.io.edits import read_uploads
 from latentgate_models.image.io.settings import Settings, resolve_settings
-from latentgate_models.image.io.uploads import read_upload
 from latentgate_models.image.sampling.clip_guidance import ClipGuidance
 from latentgate_models.image.sampling.inpainting import Edit
+from latentgate_models.image.sampling.noise import image_seed
 from latentgate_models.image.sampling.schedules import Timesteps
 
 CACHED_PROMPTS = 128
@@ -33,6 +35,8 @@ class PreparedRequest:
     adapter: str | None
     settings: Settings
     tokens: int  # of each image
+    reference_tokens: int
+    pixels: int  # that a pass attends to: an image's and its references'
     timesteps: Timesteps
     prompt: TruncatedPrompt
     negative_prompt: TruncatedPrompt | None
@@ -43,7 +47,7 @@ class PreparedRequest:
     logged: frozenset[tuple[object, ...]]  # events that an earlier attempt wrote
 
     def seed(self, index: int) -> int:
-        return (self.job.seed + index) % 2**63
+        return image_seed(self.job.seed, index)
 
     def settings_json(self, index: int) -> str:
         """The body of a request that draws image `index` again."""
@@ -73,6 +77,7 @@ class PreparedRequest:
             truncated_negative=self.negative_prompt.cut if self.negative_prompt else None,
             input_tokens=self.prompt.input_tokens,
             output_tokens=self.tokens,
+            reference_tokens=self.reference_tokens,
         )
 
     def done(self) -> Done:
@@ -89,6 +94,17 @@ def event_key(event: Event) -> tuple[object, ...]:
     return (type(event),)
 
 
+def image_request(job: Job) -> ImageRequest:
+    """The job's request, if it is for images and within the limits."""
+    if not isinstance(job.request, ImageRequest):
+        raise RequestError(
+            f"{job.model} makes images: call /v1/images/generations, or choose a text model.",
+            "model",
+        )
+    check_limits(job.request)
+    return job.request
+
+
 class InputProcessor:
     """Prepares requests, on another thread than the one that denoises."""
 
@@ -100,33 +116,31 @@ class InputProcessor:
         self._lock = threading.Lock()  # a tokenizer's padding and truncation are shared state
 
     def process(self, job: Job, log: Sequence[Event]) -> PreparedRequest:
-        request, family = job.request, self._family
-        if not isinstance(request, ImageRequest):
-            raise RequestError(
-                f"{job.model} makes images: call /v1/images/generations, or choose a text model.",
-                "model",
-            )
-        check_limits(request)
+        request, family = image_request(job), self._family
         if request.clip_guidance_scale and self._clip_guidance is None:
             raise RequestError(
                 "This model has no CLIP image tower. Omit clip_guidance_scale.",
                 "clip_guidance_scale",
             )
-        settings, edit = self._resolve(request)
+        uploads = read_uploads(request, family)
+        settings = resolve_settings(request, family, uploads.size)
+        timesteps, references = settings.timesteps(family), uploads.references
         adapter = job.model if job.model in self._adapters else None
-        with self._lock:
+        with self._lock, lora.using(adapter):
             prompt = self._truncate(request, request.prompt, "prompt")
             negative = None
             if request.negative_prompt:
                 negative = self._truncate(request, request.negative_prompt, "negative_prompt")
-            condition, uncond = self._encoded(job.tenant, adapter, prompt.kept), None
-            if family.guidance == "classifier-free" and settings.guidance_scale > 1:
+            condition, uncond = self._condition(job, adapter, prompt.kept, references), None
+            if family.guides(settings.guidance_scale):
                 try:
-                    uncond = self._encoded(job.tenant, adapter, negative and negative.kept)
+                    uncond = self._condition(job, adapter, negative and negative.kept, references)
                 except RequestError as error:
                     raise RequestError(str(error), "negative_prompt") from None
-            target = None
-            if self._clip_guidance and request.clip_guidance_scale:
+                condition, uncond = family.align(condition, uncond)
+        target = None
+        if self._clip_guidance and request.clip_guidance_scale:
+            with self._lock:
                 target = self._clip_guidance.target(prompt.kept)
         return PreparedRequest(
             job=job,
@@ -134,40 +148,30 @@ class InputProcessor:
             adapter=adapter,
             settings=settings,
             tokens=family.tokens(settings.size),
-            timesteps=settings.timesteps(family),
+            reference_tokens=sum(family.tokens(each.image.size) for each in references),
+            pixels=sum(map(math.prod, [settings.size, *(each.image.size for each in references)])),
+            timesteps=timesteps,
             prompt=prompt,
             negative_prompt=negative,
             condition=condition,
             uncond=uncond,
             target=target,
-            edit=edit,
+            edit=uploads.edit,
             logged=frozenset(map(event_key, log)),
         )
 
-    def _resolve(self, request: ImageRequest) -> tuple[Settings, Edit | None]:
-        family = self._family
-        if request.image is None:
-            return resolve_settings(request, family, None), None
-        image, repaint = read_upload(request.image, "image"), None
-        settings = resolve_settings(request, family, image.size)
-        if request.mask is not None:
-            mask = read_upload(request.mask, "mask")
-            repaint = files.to_repaint(mask, image, settings.size).to(family.device)
-        pixels = files.to_pixels(image, settings.size).to(family.device)
-        return settings, Edit.of(family.autoencoder, pixels, repaint)
-
     def _truncate(self, request: ImageRequest, text: str, param: str) -> TruncatedPrompt:
-        prompt = self._family.truncate(text)
-        if prompt.cut is not None and not request.truncate_prompt:
-            raise RequestError(
-                f"{param} has {prompt.tokens} tokens, but this model reads {prompt.limit}. "
-                "Shorten it, or set truncate_prompt to true.",
-                param,
-                "context_length_exceeded",
-            )
-        return prompt
+        may_cut = request.truncate_prompt
+        return self._family.truncate(text, in_chunks=not may_cut).checked(may_cut, param)
+
+    def _condition(
+        self, job: Job, adapter: str | None, prompt: str | None, references: Sequence[Reference]
+    ) -> Condition:
+        if not references:
+            return self._encoded(job.tenant, adapter, prompt)
+        family = self._family
+        return family.encode_edit(family.empty_prompt if prompt is None else prompt, references)
 
     def _encode(self, tenant: str, adapter: str | None, prompt: str | None) -> Condition:
-        """`tenant` is here for the cache's key, so that no one can time another's prompts."""
-        with lora.using(adapter):
-            return self._family.unconditional() if prompt is None else self._family.encode(prompt)
+        """`tenant` is in the cache's key so that no one can time another's prompts."""
+        return self._family.unconditional() if prompt is None else self._family.encode(prompt)

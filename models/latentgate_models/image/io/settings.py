@@ -1,12 +1,12 @@
 """Checks a request against a model, and fills in what it leaves to the checkpoint."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from latentgate_models.contract import RequestError
-from latentgate_models.contract.image import ImageRequest, Size
+from latentgate_models.contract.image import ImageRequest, Schedule, Size
 from latentgate_models.image.families import Family
 from latentgate_models.image.sampling.samplers import SAMPLERS
-from latentgate_models.image.sampling.schedules import Flow, Timesteps, VariancePreserving
+from latentgate_models.image.sampling.schedules import OWN, Flow, Timesteps, VariancePreserving
 
 STRENGTH = 0.75  # of an edit without a mask; with one, the masked area starts from pure noise
 ONE_STEP_EDIT = 4  # steps of an edit on a model that draws in one: those it was trained on
@@ -20,29 +20,24 @@ class Settings:
     num_inference_steps: int
     guidance_scale: float
     sampler: str
+    schedule: Schedule | None
     flow_shift: float | None
     strength: float | None
 
     def timesteps(self, family: Family) -> Timesteps:
         schedule, steps = family.schedule, self.num_inference_steps
+        karras = self.schedule == "karras"
         if isinstance(schedule, Flow):
-            timesteps = schedule.timesteps(steps, self.sampler, self.flow_shift or 1.0)
+            timesteps = schedule.timesteps(steps, self.sampler, karras, self.flow_shift or 1.0)
         else:
-            timesteps = schedule.timesteps(steps, self.sampler)
+            timesteps = schedule.timesteps(steps, self.sampler, karras)
         if self.strength is None:
             return timesteps
-        return replace(
-            timesteps, levels=timesteps.levels[steps - max(1, round(steps * self.strength)) :]
-        )
+        return timesteps.skip(steps - max(1, round(steps * self.strength)))
 
 
-def resolve_settings(request: ImageRequest, family: Family, upload: Size | None) -> Settings:
+def resolve_settings(request: ImageRequest, family: Family, size: Size) -> Settings:
     defaults, schedule = family.defaults, family.schedule
-    if request.size is None and upload is not None:
-        size = family.sizes.check(upload, "the upload's size")
-    else:
-        size = family.sizes.check(request.size or family.sizes.native)
-
     strength = _strength(request, family)
     steps = request.num_inference_steps or defaults.num_inference_steps
     if steps == 1 and strength is not None and strength < 1:
@@ -62,10 +57,10 @@ def resolve_settings(request: ImageRequest, family: Family, upload: Size | None)
             "This model has no classifier-free guidance to use negative_prompt. Omit it.",
             "negative_prompt",
         )
-    if request.negative_prompt and request.guidance_scale is None and scale <= 1:
+    if request.negative_prompt and request.guidance_scale is None and not family.guides(scale):
         raise RequestError(
             "This model runs without guidance by default, so negative_prompt would have no effect. "
-            "Omit it, or set guidance_scale above 1.",
+            f"Omit it, or set guidance_scale above {family.unguided_scale:g}.",
             "negative_prompt",
         )
 
@@ -75,9 +70,26 @@ def resolve_settings(request: ImageRequest, family: Family, upload: Size | None)
     elif shift is not None:
         raise RequestError("This is not a flow-matching model. Omit flow_shift.", "flow_shift")
 
-    if (sampler := request.sampler or defaults.sampler or schedule.sampler) not in SAMPLERS:
+    return Settings(
+        size, steps, scale, _sampler(request, family), request.schedule, shift, strength
+    )
+
+
+def _sampler(request: ImageRequest, family: Family) -> str:
+    schedule = family.schedule
+    if (sampler := request.sampler or family.defaults.sampler or schedule.sampler) not in SAMPLERS:
         raise RequestError(f"No such sampler. Choose from {', '.join(SAMPLERS)}.", "sampler")
-    return Settings(size, steps, scale, sampler, shift, strength)
+    if sampler != OWN:
+        return sampler
+    if not isinstance(schedule, VariancePreserving):
+        message = f"This model's scheduler is the sampler {schedule.sampler}. Ask for that."
+        raise RequestError(message, "sampler")
+    if request.schedule and "use_karras_sigmas" not in schedule.scheduler().config:
+        if request.sampler:
+            message = "This model's scheduler has no Karras schedule. Choose another sampler."
+            raise RequestError(message, "schedule")
+        return "dpmpp_2m"
+    return sampler
 
 
 def _strength(request: ImageRequest, family: Family) -> float | None:
@@ -85,10 +97,4 @@ def _strength(request: ImageRequest, family: Family) -> float | None:
         return request.strength
     if request.mask is not None:
         return 1.0
-    if family.edits_by_reference:
-        raise RequestError(
-            "This model's editing by instruction is not supported. Describe the whole picture "
-            "that you want, and send a mask to repaint a part, or strength to redraw it all.",
-            "image",
-        )
-    return STRENGTH
+    return None if family.references[-1] else STRENGTH

@@ -18,7 +18,7 @@ class Sizes:
     def smallest(self) -> Size:
         return (self.multiple, self.multiple) if self.multiple else self.native
 
-    def check(self, size: Size, subject: str = "size") -> Size:
+    def check(self, size: Size) -> Size:
         if size in (nearest := self.nearest(size)):
             return size
         rule = "it makes one size only"
@@ -27,10 +27,19 @@ class Sizes:
             if self._longest**2 > MAX_PIXELS:
                 rule += f", with at most {MAX_PIXELS} pixels in all"
         raise RequestError(
-            f"This model cannot make {subject} {format_size(size)}: {rule}. "
+            f"This model cannot make size {format_size(size)}: {rule}. "
             f"Set size to {' or '.join(map(format_size, nearest))}.",
             "size",
         )
+
+    def fit(self, upload: Size) -> Size:
+        """`upload` if it is valid, or the nearest size in its shape, of at most the native area."""
+        if upload in self.nearest(upload):
+            return upload
+        shrink = min(1, math.sqrt(math.prod(self.native) / math.prod(upload)))
+        shrink, step = min(shrink, self.longest / max(upload)), self.multiple or 1
+        width, height = (round(side * shrink / step) * step for side in upload)
+        return self.nearest((width, height))[0]
 
     def nearest(self, size: Size) -> list[Size]:
         """The valid sizes just below and above `size`, of about the same shape."""

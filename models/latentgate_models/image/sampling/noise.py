@@ -1,18 +1,19 @@
-"""Gaussian noise as a pure function of (seed, draw): no image depends on its neighbours."""
+"""Gaussian noise. Each image has a generator of its own, so none depends on its neighbours."""
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 
-def initial_noise(seed: int, shape: Sequence[int]) -> Tensor:
-    """Where an image starts. diffusers starts there too, given a CPU generator with this seed."""
-    return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(seed))
+def image_seed(job_seed: int, index: int) -> int:
+    return (job_seed + index) % 2**63
 
 
-def step_noise(seed: int, draw: int, like: Tensor) -> Tensor:
-    """What a stochastic sampler adds after its `draw`-th model evaluation."""
-    generator = np.random.Generator(np.random.Philox(key=seed << 64 | draw))
-    return torch.from_numpy(generator.standard_normal(like.shape, np.float32)).to(like)
+def seeded(seed: int) -> torch.Generator:
+    """On the CPU whatever the device. Given such a one, diffusers draws the same noise."""
+    return torch.Generator().manual_seed(seed)
+
+
+def draw_noise(generator: torch.Generator, shape: Sequence[int]) -> Tensor:
+    return torch.randn(tuple(shape), generator=generator)

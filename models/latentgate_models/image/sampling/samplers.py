@@ -8,9 +8,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from torch import Tensor
+from torch import Generator, Tensor
 
-from latentgate_models.image.sampling.noise import step_noise
+from latentgate_models.image.sampling.diffusers_scheduler import SchedulerRun
+from latentgate_models.image.sampling.noise import draw_noise
 from latentgate_models.image.sampling.prediction import NoiseLevel, Prediction
 from latentgate_models.image.sampling.schedules import Timesteps
 
@@ -24,10 +25,11 @@ class SamplerState:
 
     x: Tensor
     timesteps: Timesteps
-    seed: int
+    generator: Generator  # it drew the first x, and draws the noise of each step
     step: int = 0  # index of x's level
     stage: int = 0  # model evaluations since x reached this level
     previous: Prediction | None = None  # what a second-order sampler remembers
+    run: SchedulerRun | None = None
 
     @property
     def level(self) -> NoiseLevel:
@@ -42,10 +44,10 @@ class SamplerState:
         return len(self.timesteps.levels) - 1
 
     def advance(self, x: Tensor, previous: Prediction | None = None) -> "SamplerState":
-        return SamplerState(x, self.timesteps, self.seed, self.step + 1, 0, previous)
+        return replace(self, x=x, step=self.step + 1, stage=0, previous=previous)
 
     def noise(self) -> Tensor:
-        return step_noise(self.seed, self.step * LANGEVIN_REPEATS + self.stage, self.x)
+        return draw_noise(self.generator, self.x.shape).to(self.x)
 
 
 Sampler = Callable[[SamplerState, Prediction], SamplerState]
@@ -57,6 +59,11 @@ def euler(state: SamplerState, prediction: Prediction) -> SamplerState:
     With u = σ / (α + σ) and y = x / (α + σ), every schedule has dy/du = noise − denoised.
     """
     return state.advance(prediction.at(state.next_level))
+
+
+def euler_a(state: SamplerState, prediction: Prediction) -> SamplerState:
+    """Euler ancestral: DDPM's step, between Euler's levels."""
+    return state.advance(_ancestral(state, prediction.denoised, large_variance=False))
 
 
 def heun(state: SamplerState, prediction: Prediction) -> SamplerState:
@@ -121,9 +128,24 @@ def langevin(state: SamplerState, prediction: Prediction) -> SamplerState:
     return state.advance(x) if last else replace(state, x=x, stage=state.stage + 1)
 
 
+def lcm(state: SamplerState, prediction: Prediction) -> SamplerState:
+    """Consistency sampling (Song et al., 2023): the denoised image, with all-new noise."""
+    return euler(state, Prediction(_bounded(state, prediction), state.noise()))
+
+
+def scheduler(state: SamplerState, prediction: Prediction) -> SamplerState:
+    """The checkpoint's own scheduler, as diffusers implements it."""
+    timesteps = state.timesteps
+    run = state.run or SchedulerRun(timesteps.scheduler, timesteps.skipped, state.x)
+    return replace(state.advance(run.step(prediction, state.level, state.generator)), run=run)
+
+
 SAMPLERS: dict[str, Sampler] = {
     sampler.__name__: sampler
-    for sampler in (euler, heun, dpmpp_2m, dpmpp_2m_sde, ddim, ddpm, euler_maruyama, langevin)
+    for sampler in (
+        *(euler, euler_a, heun, dpmpp_2m, dpmpp_2m_sde, ddim, ddpm),
+        *(euler_maruyama, langevin, lcm, scheduler),
+    )
 }
 
 

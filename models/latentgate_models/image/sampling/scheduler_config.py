@@ -1,4 +1,4 @@
-"""Reads a diffusers scheduler's config. An option that no schedule here applies is refused."""
+"""Reads a diffusers scheduler's config. It names any option that no schedule here applies."""
 
 import inspect
 from collections.abc import Collection, Mapping
@@ -17,7 +17,7 @@ BETAS = (
 # The options that may have any value. Every other must have its default, or one of `CHOICES`.
 FLOW_OPTIONS = (
     *("shift", "use_dynamic_shifting", "base_shift", "max_shift"),
-    *("base_image_seq_len", "max_image_seq_len"),
+    *("base_image_seq_len", "max_image_seq_len", "shift_terminal", "use_karras_sigmas"),
 )
 DIFFUSION_OPTIONS = (
     *BETAS,
@@ -25,7 +25,6 @@ DIFFUSION_OPTIONS = (
     # These act only beside an option that is refused.
     *("dynamic_thresholding_ratio", "sample_max_value", "flow_shift", "time_shift_type"),
     *("lower_order_final", "euler_at_final"),
-    "skip_prk_steps",  # how PNDM starts, for which DPM-Solver++ stands in
 )
 CHOICES = {
     "prediction_type": ("epsilon", "v_prediction", "sample"),
@@ -35,6 +34,17 @@ CHOICES = {
 }
 
 
+def build_scheduler(config: Config) -> Any:
+    kind: Any = getattr(diffusers.schedulers, name := str(config.get("_class_name")), None)
+    if not isinstance(kind, type):
+        raise LoadError(f"diffusers has no scheduler {name}")
+    taken = inspect.signature(kind).parameters
+    try:
+        return kind(**{key: value for key, value in config.items() if key in taken})
+    except (ValueError, NotImplementedError) as error:
+        raise LoadError(f"the config of {name} is not valid: {first_line(error)}") from None
+
+
 def read_options(config: Config, names: Collection[str], free: Collection[str]) -> dict[str, Any]:
     """The options of the scheduler in `config`, one of `names`, as diffusers resolves them.
 
@@ -42,20 +52,15 @@ def read_options(config: Config, names: Collection[str], free: Collection[str]) 
     they change nothing in diffusers.
     """
     if (name := str(config.get("_class_name"))) not in names:
-        raise LoadError(
-            f"the scheduler {name} is not supported here. These are: {', '.join(names)}"
-        )
-    # LMS needs SciPy. Euler takes all of its options, with the same defaults.
-    kind = getattr(diffusers, name.replace("LMS", "Euler"))
-    defaults = {key: each.default for key, each in inspect.signature(kind).parameters.items()}
-    try:
-        resolved = kind(**{key: config[key] for key in defaults if key in config}).config
-    except (ValueError, NotImplementedError) as error:
-        raise LoadError(f"the config of {name} is not valid: {first_line(error)}") from None
-    options = {key: resolved[key] for key in defaults}
+        raise LoadError(f"its scheduler is {name}")
+    resolved = build_scheduler(config)
+    defaults = {
+        key: each.default for key, each in inspect.signature(type(resolved)).parameters.items()
+    }
+    options = {key: resolved.config[key] for key in defaults}
     if name != "DDPMScheduler":  # the others only use it to drop a predicted variance
         options.pop("variance_type", None)
     for key, value in options.items():
         if key not in free and value not in (defaults[key], *CHOICES.get(key, ())):
-            raise LoadError(f"the scheduler's option {key}: {value} is not supported")
+            raise LoadError(f"its scheduler has {key}: {value}")
     return options

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from latentgate_models.contract import LoadError
+from latentgate_models.contract import LoadError, RequestError
+from latentgate_models.image.sampling.diffusers_scheduler import input_scale
 from latentgate_models.image.sampling.prediction import NOISE_FREE, NoiseLevel, PredictionType
 from latentgate_models.image.sampling.scheduler_config import (
     BETAS,
     DIFFUSION_OPTIONS,
     FLOW_OPTIONS,
     Config,
+    build_scheduler,
     read_options,
 )
 
@@ -25,19 +27,16 @@ PREDICTION_TYPES: dict[str, PredictionType] = {
     "v_prediction": "v",
     "sample": "denoised",
 }
-# The sampler that stands in for each of diffusers' variance-preserving schedulers.
+OWN = "scheduler"  # the sampler that runs the checkpoint's own scheduler
+LCM_LEVELS = 50  # those that latent consistency models are distilled on
+# The sampler that equals each of these variance-preserving schedulers.
 SAMPLER_OF = {
     "DDPMScheduler": "ddpm",
-    "EulerAncestralDiscreteScheduler": "ddpm",
+    "EulerAncestralDiscreteScheduler": "euler_a",
     "DDIMScheduler": "ddim",
     "EulerDiscreteScheduler": "euler",
-    "HeunDiscreteScheduler": "heun",
     "DPMSolverMultistepScheduler": "dpmpp_2m",
-    "DPMSolverSinglestepScheduler": "dpmpp_2m",
-    "DEISMultistepScheduler": "dpmpp_2m",
-    "LMSDiscreteScheduler": "dpmpp_2m",
-    "PNDMScheduler": "dpmpp_2m",
-    "UniPCMultistepScheduler": "dpmpp_2m",
+    "LCMScheduler": "lcm",
 }
 FLOW_SAMPLER_OF = {
     "FlowMatchEulerDiscreteScheduler": "euler",
@@ -53,6 +52,14 @@ class Timesteps:
     init_noise_sigma: float = 1.0  # standard deviation of x at the first level
     clip_sample_range: float | None = None  # DDPM and DDIM bound the denoised image by this
     large_variance: bool = False  # DDPM adds the forward step's variance, not the posterior's
+    scheduler: Any = None  # diffusers', with these timesteps set, for the sampler that runs it
+    skipped: int = 0  # levels before the first, which an edit leaves out
+    extra: int = 0  # levels that such a scheduler visits beyond one for each step
+
+    def skip(self, steps: int) -> "Timesteps":
+        order = self.scheduler.order if self.scheduler else 1
+        levels, extra = self.levels[steps * order :], self.extra - steps * (order - 1)
+        return replace(self, levels=levels, skipped=steps * order, extra=extra)
 
 
 @dataclass(frozen=True)
@@ -63,9 +70,17 @@ class Flow:
     last: float | None = None  # the last t before shifting, or None for 1 / steps
     prediction_type: PredictionType = "velocity"
     sampler: str = "euler"
+    terminal: float | None = None  # the shifted times are stretched to end here
+    karras: bool = False
 
-    def timesteps(self, steps: int, sampler: str, shift: float = 1.0) -> Timesteps:
+    def timesteps(
+        self, steps: int, sampler: str, karras: bool = False, shift: float = 1.0
+    ) -> Timesteps:
         t = shifted(np.linspace(1, self.last or 1 / steps, steps), shift)
+        if self.terminal and steps > 1:
+            t = 1 - (1 - t) * (1 - self.terminal) / (1 - t[-1])
+        if karras or self.karras:
+            t = karras_sigmas(t[0], t[-1], steps)
         return Timesteps((*(NoiseLevel(1 - s, s, 1000 * s) for s in t.tolist()), NOISE_FREE))
 
 
@@ -78,20 +93,23 @@ class VariancePreserving:
     prediction_type: PredictionType = "noise"
     sampler: str = "ddpm"
 
-    def timesteps(self, steps: int, sampler: str) -> Timesteps:
+    def scheduler(self, **options: Any) -> Any:
+        return build_scheduler({**self.config, **options})
+
+    def timesteps(self, steps: int, sampler: str, karras: bool = False) -> Timesteps:
+        if sampler == OWN:
+            return self._own_timesteps(steps, karras)
         config, table = self.config, np.arange(len(self.ratios))
-        sampler = sampler.removesuffix("_sde")
-        if sampler == "ddpm" and config.get("_class_name") == "EulerAncestralDiscreteScheduler":
-            # It takes DDPM's step between Euler's levels.
-            config = {**config, "use_karras_sigmas": False, "variance_type": None}
-            sampler = "euler"
+        if sampler in ("euler", "heun", "dpmpp_2m", "dpmpp_2m_sde"):
+            karras = karras or config.get("use_karras_sigmas", False)
+        sampler = sampler.removesuffix("_sde").removesuffix("_a")  # they add noise, on one grid
         ancestors = sampler in ("ddpm", "ddim")
         spacing = config.get("timestep_spacing", "leading" if ancestors else "linspace")
         times = self._times(steps, spacing, sampler)
         ratios = np.interp(times, table, self.ratios)
-        if config.get("use_karras_sigmas") and not ancestors:
+        if karras:
             ends = self.ratios[[-1, 0]] if sampler == "dpmpp_2m" else ratios[[0, -1]]
-            ratios = np.linspace(ends[0] ** (1 / 7), ends[1] ** (1 / 7), steps) ** 7
+            ratios = karras_sigmas(ends[0], ends[1], steps)
             times = np.interp(np.log(ratios), np.log(self.ratios), table)
             times = times.round() if sampler == "dpmpp_2m" else times
         levels = list(map(_preserving, ratios.tolist(), times.tolist()))
@@ -107,8 +125,31 @@ class VariancePreserving:
             large_variance=config.get("variance_type") == "fixed_large",
         )
 
+    def _own_timesteps(self, steps: int, karras: bool) -> Timesteps:
+        scheduler = self.scheduler(**{"use_karras_sigmas": True} if karras else {})
+        try:
+            scheduler.set_timesteps(steps)
+            times = scheduler.timesteps.tolist()
+        except (ValueError, IndexError):
+            times = []
+        if len(times) < steps or max(times) >= len(self.ratios):
+            name = type(scheduler).__name__
+            message = f"This model's {name} cannot take {steps} steps. Change them, or the sampler."
+            raise RequestError(message, "num_inference_steps")
+        ratios = np.interp(times, np.arange(len(self.ratios)), self.ratios).tolist()
+        return Timesteps(
+            (*map(_preserving, ratios, times), NOISE_FREE),
+            float(scheduler.init_noise_sigma) * input_scale(scheduler, scheduler.timesteps[0]),
+            scheduler=scheduler,
+            extra=len(times) - steps,
+        )
+
     def _times(self, steps: int, spacing: str, sampler: str) -> NDArray[np.float64]:
         total = len(self.ratios)
+        if sampler == "lcm":
+            levels = LCM_LEVELS if steps <= LCM_LEVELS <= total else total
+            places = np.floor(np.linspace(0, levels, steps, endpoint=False))
+            return (levels - places) * (total // levels) - 1
         if spacing == "trailing":
             return np.linspace(total, 0, steps, endpoint=False).round() - 1
         # DPM-Solver's grid has one more point, which the clean image takes.
@@ -130,14 +171,20 @@ class VarianceExploding:
     prediction_type: PredictionType = "score"
     sampler: str = "euler_maruyama"
 
-    def timesteps(self, steps: int, sampler: str) -> Timesteps:
-        sigmas = np.geomspace(self.sigma_max, self.sigma_min, steps).tolist()
+    def timesteps(self, steps: int, sampler: str, karras: bool = False) -> Timesteps:
+        spaced: Any = karras_sigmas if karras else np.geomspace
+        sigmas = spaced(self.sigma_max, self.sigma_min, steps).tolist()
         return Timesteps(
             (*(NoiseLevel(1.0, σ, σ) for σ in sigmas), NOISE_FREE), init_noise_sigma=self.sigma_max
         )
 
 
 Schedule = Flow | VariancePreserving | VarianceExploding
+
+
+def karras_sigmas(first: float, last: float, steps: int) -> NDArray[np.float64]:
+    """Evenly spaced in σ^(1/7) (Karras et al., 2022)."""
+    return np.linspace(first ** (1 / 7), last ** (1 / 7), steps) ** 7
 
 
 def shifted(t: Any, shift: float) -> Any:
@@ -154,27 +201,26 @@ def shift_by_length(config: Config) -> Shift:
 
 def read_flow(config: Config, native_tokens: int) -> Flow:
     options = read_options(config, FLOW_SAMPLER_OF, FLOW_OPTIONS)
-    sampler = FLOW_SAMPLER_OF[config["_class_name"]]
+    flow = Flow(
+        sampler=FLOW_SAMPLER_OF[config["_class_name"]],
+        terminal=options.get("shift_terminal"),
+        karras=options.get("use_karras_sigmas", False),
+    )
     if options.get("use_dynamic_shifting"):
-        return Flow(shift_by_length(options), last=0.001, sampler=sampler)
+        return replace(flow, shift=shift_by_length(options), last=0.001)
     fixed = options["shift"]
-    return Flow(
+    return replace(
+        flow,
         # Above the size it was trained at, S grows with the side of the image.
-        lambda tokens, steps: fixed * max(1, math.sqrt(tokens / native_tokens)),
+        shift=lambda tokens, steps: fixed * max(1, math.sqrt(tokens / native_tokens)),
         last=shifted(0.001, fixed),
-        sampler=sampler,
     )
 
 
 def read_diffusion(config: Config) -> VariancePreserving:
     from diffusers import DDPMScheduler  # it knows every published table of betas
 
-    options, name = read_options(config, SAMPLER_OF, DIFFUSION_OPTIONS), config["_class_name"]
-    sampler = SAMPLER_OF[name]
-    if options.get("algorithm_type") == "sde-dpmsolver++":
-        sampler = "dpmpp_2m_sde"
-    if sampler == "heun" and options["clip_sample"]:
-        raise LoadError(f"the option clip_sample of {name} is not supported")
+    options, sampler = _read_sampler(config)
     betas = {key: value for key, value in {**config, **options}.items() if key in BETAS}
     alphas = DDPMScheduler(**betas).alphas_cumprod
     signal = alphas.double().numpy().clip(min=2.0**-24)  # zero SNR has no finite σ/α
@@ -182,6 +228,27 @@ def read_diffusion(config: Config) -> VariancePreserving:
     config = {**config, "clip_sample": options.get("clip_sample", False)}
     prediction_type = PREDICTION_TYPES[options["prediction_type"]]
     return VariancePreserving(np.sqrt(1 / signal - 1), config, prediction_type, sampler)
+
+
+def _read_sampler(config: Config) -> tuple[Config, str]:
+    """The scheduler's options, and the sampler that gives its results."""
+    try:
+        options = read_options(config, SAMPLER_OF, DIFFUSION_OPTIONS)
+    except LoadError:
+        scheduler = build_scheduler(config)
+        options = scheduler.config
+        if (  # its timesteps must index DDPM's chain, and it must take one output for each
+            not hasattr(scheduler, "alphas_cumprod")
+            or options.get("prediction_type") not in PREDICTION_TYPES
+            or options.get("use_flow_sigmas")
+            or options.get("timestep_type") == "continuous"
+            or str(options.get("variance_type")).startswith("learned")
+        ):
+            raise
+        return options, OWN
+    if options.get("algorithm_type") == "sde-dpmsolver++":
+        return options, "dpmpp_2m_sde"
+    return options, SAMPLER_OF[config["_class_name"]]
 
 
 def _preserving(ratio: float, time: float) -> NoiseLevel:

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from diffusers.models.autoencoders.autoencoder_kl_qwenimage import QwenImageCausalConv3d
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -18,6 +19,7 @@ class Autoencoder:
     """For pixel-space models, whose latents are `pixels * scale + shift`. VAEs subclass it."""
 
     factor = 1  # pixels along the side of one latent
+    tiled = False  # even a smaller image, where memory is short
 
     def __init__(self, channels: int, scale: float = 1.0, shift: float = 0.0) -> None:
         self.channels, self._scale, self._shift = channels, scale, shift
@@ -44,15 +46,15 @@ class Vae(Autoencoder):
         self.vae, config = vae.to(memory_format=torch.channels_last), vae.config
         self.channels = config.latent_channels
         self.factor = self._vae_factor = 2 ** (len(config.block_out_channels) - 1)
-        self._mean = (config.shift_factor or 0.0) if shifted else 0.0
-        self._std = 1 / config.get("scaling_factor", 1.0)
+        self._mean: Any = (config.shift_factor or 0.0) if shifted else 0.0
+        self._std: Any = 1 / config.get("scaling_factor", 1.0)
 
     def encode(self, pixels: Tensor) -> Tensor:
         return self._normalised(self._encode(pixels))
 
     def decode(self, latents: Tensor) -> Tensor:
         raw = self._raw(latents).to(self.vae.dtype)
-        if raw[0, 0].numel() * self._vae_factor**2 <= WHOLE_PIXELS:
+        if not self.tiled and raw[0, 0].numel() * self._vae_factor**2 <= WHOLE_PIXELS:
             return self.vae.decode(raw).sample.float()
         return torch.cat([decode_in_tiles(self.vae, one) for one in raw.split(1)]).float()
 
@@ -79,7 +81,7 @@ class Vae(Autoencoder):
 
     def _encode(self, pixels: Tensor) -> Tensor:
         pixels = pixels.to(self.vae.dtype)
-        if pixels[0, 0].numel() <= WHOLE_PIXELS:
+        if not self.tiled and pixels[0, 0].numel() <= WHOLE_PIXELS:
             return self.vae.encode(pixels).latent_dist.mode().float()
         return torch.cat([encode_in_tiles(self.vae, one) for one in pixels.split(1)]).float()
 
@@ -88,6 +90,33 @@ class Vae(Autoencoder):
 
     def _raw(self, latents: Tensor) -> Tensor:
         return latents * self._std + self._mean
+
+
+class FrameVae(Vae):
+    """Qwen-Image's: a video VAE, run on one frame.
+
+    Its `encode` and `decode` keep earlier frames in the module, which two threads cannot share, so
+    the halves are called directly. Its norms see one pixel at a time, and it is never tiled.
+    """
+
+    def __init__(self, vae: Any) -> None:
+        self.vae, config = vae, vae.config
+        self.channels = config.z_dim
+        self.factor = self._vae_factor = vae.spatial_compression_ratio
+        moments = torch.tensor([config.latents_mean, config.latents_std], device=vae.device)
+        self._mean, self._std = moments[..., None, None]
+        for layer in vae.modules():  # the other slices of a kernel would only meet padding
+            if isinstance(layer, QwenImageCausalConv3d) and layer._padding[4]:
+                layer.weight.data = layer.weight[:, :, -1:].contiguous()
+                layer._padding = (*layer._padding[:4], 0, 0)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        raw = self._raw(latents).to(self.vae.dtype)[:, :, None]
+        return self.vae.decoder(self.vae.post_quant_conv(raw))[:, :, 0].float()
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        moments = self.vae.quant_conv(self.vae.encoder(pixels.to(self.vae.dtype)[:, :, None]))
+        return moments[:, : self.channels, 0].float()
 
 
 class PatchVae(Vae):

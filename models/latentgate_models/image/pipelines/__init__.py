@@ -1,0 +1,1 @@
+"""Checkpoints with no family of ours, run by their own diffusers pipeline."""
