@@ -147,11 +147,12 @@ def test_values_that_change_nothing_pass(server):
     assert edit(server, upload, **neutral).data == edit(server, upload).data
 
 
-def test_a_long_prompt_is_refused_or_cut_openly(server):
+def test_a_long_prompt_is_read_whole_or_cut_openly(server):
     long = PROMPT + " very" * 12 + " shiny laces"
-    status, param, message = refusal(generate, server, long, stream=True)
+    status, param, message = refusal(generate, server, "very " * 2048, stream=True)
     assert (status, param) == (400, "prompt")
-    assert "18 tokens" in message and "reads 16" in message
+    assert "2049 tokens" in message and "reads 2048" in message
+    assert generate(server, long).usage.input_tokens == 18
     cut = generate(server, long, negative_prompt=long + "!", truncate_prompt=True).data[0]
     assert cut.truncated == {"prompt": "shiny laces", "negative_prompt": "shiny laces!"}
 
@@ -292,12 +293,25 @@ def test_an_upload_is_read_as_a_viewer_shows_it(server, make):
     assert distance(first(edit(server, upload, encoded(mask)))[:, 1:], shown[:, 1:]) <= 3
 
 
-def test_an_upload_is_resized_only_when_a_size_is_given(server):
-    status, param, message = refusal(edit, server, encoded(scene(100, 100)))
-    assert (status, param) == (400, "size")
-    assert "100x100" in message and "32x32" in message
-    edited = first(edit(server, encoded(scene(100, 100)), encoded(hole(100, 100)), size="32x32"))
+def test_a_photo_gets_the_nearest_size_in_its_shape(server):
+    assert edit(server, encoded(scene(4032, 3024), "JPEG")).size == "32x24"
+    edited = first(edit(server, encoded(scene(100, 100)), encoded(hole(100, 100))))
     assert distance(edited[:, 17:], scene()[:, 17:]) <= 8
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        pytest.param(encoded(255 - hole()[..., 3]), id="white on black"),
+        pytest.param(encoded(255 - hole()[..., [3, 3, 3]], "JPEG"), id="JPEG"),
+        pytest.param(encoded(Image.fromarray(hole()[..., 3] == 0)), id="one bit"),
+        pytest.param(encoded(hole(16, 16)), id="smaller"),
+        pytest.param(encoded(255 - hole(96, 96)[..., 3]), id="larger"),
+    ],
+)
+def test_other_masks_of_the_same_area_give_the_same_picture(server, mask):
+    upload = encoded(scene())
+    assert edit(server, upload, mask).data == edit(server, upload, encoded(hole())).data
 
 
 def bomb(side):
@@ -319,18 +333,53 @@ def bomb(side):
         pytest.param(bytes(33 << 20), None, 413, None, id="too many bytes"),
         pytest.param([encoded(scene())] * 2, None, 400, "image", id="two pictures"),
         pytest.param(encoded(scene()), b"junk", 400, "mask", id="damaged mask"),
-        pytest.param(encoded(scene()), encoded(hole(16, 16)), 400, "mask", id="smaller mask"),
-        pytest.param(encoded(scene()), encoded(scene()), 400, "mask", id="opaque mask"),
+        pytest.param(encoded(scene()), encoded(hole(32, 16)), 400, "mask", id="wider mask"),
+        pytest.param(encoded(scene()), encoded(0 * scene()), 400, "mask", id="black mask"),
+        pytest.param(encoded(scene()), encoded(scene()), 400, "mask", id="coloured mask"),
     ],
 )
 def test_a_bad_upload_is_refused(server, image, mask, status, param):
     assert refusal(edit, server, image, mask or openai.omit)[:2] == (status, param)
 
 
-def test_an_edit_sent_as_json_is_told_to_use_a_form(server):
-    reply = server.http.post("/v1/images/edits", json={"prompt": PROMPT, "image": "abc"})
-    assert reply.status_code == 400
-    assert "multipart/form-data" in reply.json()["error"]["message"]
+def data_url(array):
+    return "data:image/png;base64," + base64.b64encode(encoded(array)).decode()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"images": [{"image_url": data_url(scene())}], "mask": {"image_url": data_url(hole())}},
+        {"image": data_url(scene()), "mask": data_url(hole())},
+        {"image": [data_url(scene()).partition(",")[2].rstrip("=")], "mask": data_url(hole())},
+    ],
+    ids=["OpenAI's", "plain", "bare base64"],
+)
+def test_an_edit_sent_as_json_equals_the_form(server, files):
+    reply = server.http.post("/v1/images/edits", json=QUICK | files | {"prompt": PROMPT})
+    assert (
+        ImagesResponse(**reply.json()).data == edit(server, *map(encoded, (scene(), hole()))).data
+    )
+
+
+@pytest.mark.parametrize(
+    ("image", "cause"),
+    [
+        ("abc", "not an image"),
+        ("data:image/png;base64,é", "base64"),
+        ({"file_id": "file-1"}, "no file store"),
+        ([], "needs an image"),
+    ],
+)
+def test_a_json_edit_without_a_picture_is_refused(server, image, cause):
+    reply = server.http.post("/v1/images/edits", json={"prompt": PROMPT, "image": image})
+    assert (reply.status_code, cause in reply.json()["error"]["message"]) == (400, True)
+
+
+def test_an_address_is_not_fetched(server):
+    url = generate(server, response_format="url").data[0].url
+    reply = server.http.post("/v1/images/edits", json={"prompt": PROMPT, "image": url})
+    assert "never fetched" in reply.json()["error"]["message"]
 
 
 def test_open_webuis_requests(server):
@@ -402,7 +451,7 @@ def test_the_operator_can_make_cutting_prompts_and_embedding_settings_the_defaul
     assert image.truncated == {"prompt": "yz"}
     assert "latentgate" in Image.open(io.BytesIO(content(image))).text
     assert Image.open(io.BytesIO(content(generate(tuned, embed_settings=False).data[0]))).text == {}
-    assert refusal(generate, tuned, "x" * 77, truncate_prompt=False)[:2] == (400, "prompt")
+    assert refusal(generate, tuned, "x" * 3000, truncate_prompt=False)[:2] == (400, "prompt")
 
 
 def test_a_url_expires(tuned):

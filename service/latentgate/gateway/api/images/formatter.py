@@ -119,7 +119,7 @@ def _file_name(job: Job, picture: Picture) -> str:
 
 def _usage(request: ImageRequest, pictures: list[Picture]) -> ImageUsage:
     text, each = pictures[0].input_tokens, pictures[0].output_tokens
-    image = 0 if request.image is None else each
+    image = pictures[0].reference_tokens or (0 if request.image is None else each)
     return ImageUsage(
         input_tokens=text + image,
         input_tokens_details=TokenDetails(text_tokens=text, image_tokens=image),

@@ -35,8 +35,8 @@ EDIT = {
         true_cfg_scale=ONE,
     ),
     **refuse(
-        "use `sampler`; the noise levels follow the checkpoint's scheduler",
-        **_unless(OFF, "scheduler schedule sampler_name sampler_index sample_method eta"),
+        "use `sampler` and `schedule`",
+        **_unless(OFF, "scheduler sampler_name sampler_index sample_method eta"),
         **_unless(OFF, "use_karras_sigmas sigmas custom_sigmas timesteps"),
     ),
     **refuse("use `num_inference_steps`", **_unless(NEVER, "step sample_steps num_steps")),
@@ -62,8 +62,8 @@ EDIT = {
         override_settings=OFF,
     ),
     **refuse(
-        "upload one `image`, and perhaps a `mask`, to /v1/images/edits",
-        **_unless(OFF, "images image_url url init_image init_images ref_images"),
+        "send `image`, and perhaps a `mask`, to /v1/images/edits",
+        **_unless(OFF, "image_url url init_image init_images ref_images"),
         **_unless(
             OFF, "reference_image mask_image markup encrypted_edit_state previous_request_id"
         ),
@@ -81,4 +81,4 @@ EDIT = {
         clip_skip=(*OFF, -1, "-1"),
     ),
 }
-GENERATION = EDIT | refuse("send it to /v1/images/edits", "image mask", strength=NEVER)
+GENERATION = EDIT | refuse("send it to /v1/images/edits", "image images mask", strength=NEVER)
