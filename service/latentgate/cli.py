@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from io import TextIOWrapper
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Any, TypeVar, get_origin
+from typing import Annotated, Any, TypeVar
 
 import typer
 from pydantic import ValidationError
-from pydantic.fields import FieldInfo
 
 from latentgate import launch, logs
 from latentgate.bench import WORKLOADS, Target, prose
@@ -21,6 +20,7 @@ from latentgate.client.chat import converse, reply
 from latentgate.client.image import draw
 from latentgate.client.status import show
 from latentgate.client.terminal import printable
+from latentgate.flags import GroupedCommand, flags_of
 from latentgate.settings import GatewaySettings, ServeSettings, Settings, WorkerSettings
 from latentgate_models.contract import LoadError
 
@@ -31,6 +31,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 
 
@@ -48,23 +49,6 @@ def _one_line_errors() -> Iterator[None]:
         raise SystemExit(f"latentgate: {printable(str(error))}") from None
 
 
-def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
-    """Flags are passed on as text: the settings class parses them, like the environment."""
-    kind: Any = str
-    if field.annotation is bool:
-        kind = bool
-    elif get_origin(field.annotation) is list:
-        kind = list[str]
-    shown = str(field.default) if field.default and not field.is_required() else False
-    option = typer.Option(help=field.description, show_default=shown, metavar="VALUE")
-    return inspect.Parameter(
-        name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[kind | None, option],
-    )
-
-
 def _command(run: Callable[[S], None], settings: type[S], summary: str) -> None:
     """Add a command with a flag for each field of `settings`."""
 
@@ -73,11 +57,11 @@ def _command(run: Callable[[S], None], settings: type[S], summary: str) -> None:
         with _one_line_errors():
             run(settings(**{name: value for name, value in flags.items() if value is not None}))
 
-    flags = [_flag(name, field) for name, field in settings.model_fields.items()]
+    flags = flags_of(settings)
     command.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
     command.__annotations__ = {flag.name: flag.annotation for flag in flags}
     epilog = "Each flag is also an environment variable: --redis-url is LATENTGATE_REDIS_URL."
-    app.command(run.__name__, help=summary, epilog=epilog)(command)
+    app.command(run.__name__, cls=GroupedCommand, help=summary, epilog=epilog)(command)
 
 
 _command(launch.serve, ServeSettings, "Run a gateway and a supervised worker for each model.")
@@ -97,8 +81,8 @@ def chat(
     prompt: Annotated[list[str] | None, typer.Argument(help="Ask this and leave.")] = None,
     model: Model = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
-    temperature: float | None = None,
-    max_tokens: int | None = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
     seed: Seed = None,
     url: Url = LOCAL,
     api_key: Key = "",
@@ -125,10 +109,10 @@ def image(
     output: Annotated[Path, typer.Option("--output", "-o", help="A .png, .jpg or .webp file.")],
     model: Model = None,
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT.")] = None,
-    steps: int | None = None,
-    guidance: float | None = None,
-    sampler: str | None = None,
-    negative_prompt: str | None = None,
+    steps: Annotated[int | None, typer.Option(help="Denoising steps.")] = None,
+    guidance: Annotated[float | None, typer.Option(help="The guidance scale.")] = None,
+    sampler: Annotated[str | None, typer.Option(help="Such as euler or dpmpp_2m.")] = None,
+    negative_prompt: Annotated[str | None, typer.Option(help="What to steer away from.")] = None,
     seed: Seed = None,
     url: Url = LOCAL,
     api_key: Key = "",

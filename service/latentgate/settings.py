@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Collection
 from ipaddress import ip_address
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -32,12 +32,16 @@ Secrets = Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)]
 
 
 class Settings(BaseSettings):
+    heading: ClassVar[str] = ""  # in --help, of the fields that a class is the first to declare
+
     model_config = SettingsConfigDict(
         env_prefix="LATENTGATE_", env_ignore_empty=True, hide_input_in_errors=True
     )
 
 
-class EngineSettings(Settings):
+class DeviceSettings(Settings):
+    heading = "Devices, memory and batches"
+
     device: str = Field(
         "auto",
         pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
@@ -59,6 +63,11 @@ class EngineSettings(Settings):
     stall_timeout: float = Field(
         600, ge=2, description="Seconds in one step, or preparing one job, that count as a hang."
     )
+
+
+class EngineSettings(DeviceSettings):
+    heading = "Models"
+
     draft_model: str | None = Field(None, description="A small text model to guess tokens ahead.")
     step_cache: float = Field(
         0, ge=0, le=1, description="Lossy: how far a DiT's input may drift while it reuses a step."
@@ -104,21 +113,43 @@ class EngineSettings(Settings):
         return []
 
 
-class NodeSettings(Settings):
+class RedisSettings(Settings):
+    heading = "Redis"
+
+    redis_url: SecretStr | None = Field(None, description="Without one, jobs are kept in memory.")
+    redis_password: SecretStr | None = Field(None, description="Replaces any in --redis-url.")
+
+
+class NodeSettings(RedisSettings):
     """What gateways and workers have in common."""
+
+    heading = "Network and access"
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     metrics_port: int | None = Field(
         None, ge=1, le=65535, description="A port for /metrics, /health and /ready, with no key."
     )
-    redis_password: SecretStr | None = Field(None, description="Replaces any in --redis-url.")
 
 
-class HttpSettings(NodeSettings):
+class AccessSettings(NodeSettings):
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
     api_key: Secrets = Field([], description="A bearer key that clients must send. Repeatable.")
     allow_anonymous: bool = Field(False, description="Listen beyond loopback with no key.")
     allowed_host: Names = Field([], description="With no key, a further Host name to answer to.")
+
+    @model_validator(mode="after")
+    def _closed_by_default(self) -> Self:
+        if not (self.api_key or self.allow_anonymous or _is_loopback(self.host)):
+            raise ValueError(
+                f"anyone who can reach {self.host} could use this server: "
+                "set --api-key, or --allow-anonymous if that is what you want"
+            )
+        return self
+
+
+class HttpSettings(AccessSettings):
+    heading = "Requests and their limits"
+
     max_body_mb: int = Field(32, ge=1, description="The largest request body.")
     client_timeout: float = Field(
         75,  # outlasts proxies' and clients' idle connections
@@ -144,17 +175,10 @@ class HttpSettings(NodeSettings):
         description="Write the prompt and settings into PNGs, unless a request says otherwise.",
     )
 
-    @model_validator(mode="after")
-    def _closed_by_default(self) -> Self:
-        if not (self.api_key or self.allow_anonymous or _is_loopback(self.host)):
-            raise ValueError(
-                f"anyone who can reach {self.host} could use this server: "
-                "set --api-key, or --allow-anonymous if that is what you want"
-            )
-        return self
-
 
 class GatewaySettings(HttpSettings):
+    heading = "Models"
+
     redis_url: SecretStr = Field(
         description="redis://[:password@]host[:port], rediss:// for TLS, "
         "or redis+sentinel://[:password@]host[:port],.../name."
@@ -168,7 +192,8 @@ class WorkerSettings(EngineSettings, NodeSettings):
 
 
 class ServeSettings(HttpSettings, EngineSettings):
-    redis_url: SecretStr | None = Field(None, description="Without one, jobs are kept in memory.")
+    heading = "Models"
+
     model: Names = Field(
         DEFAULT_MODELS,
         description="OWNER/NAME[:Q4_K_M][@REVISION], a folder, GGUF file or `demo`. Repeatable.",
