@@ -148,7 +148,7 @@ def _watch(reports: Connection, stall_timeout: float) -> str | None:
 
 def _cause_of_death(exit_code: int, oom_killer_ran: bool) -> str:
     if exit_code == -signal.SIGKILL and oom_killer_ran:
-        return ": the system killed it for want of memory. Is there enough memory?"
+        return ": the system killed it for want of memory. Free some, or choose a smaller model."
     if exit_code < 0:
         return f", of signal {-exit_code} ({signal.strsignal(-exit_code)})"
     return f", with exit code {exit_code}; its error is above"

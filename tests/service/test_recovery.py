@@ -81,4 +81,4 @@ def test_memory_is_blamed_for_a_death_only_when_it_is_the_cause():
     assert "died while loading, of signal" in result.stderr
     assert "memory" not in result.stderr
     assert "memory" not in _cause_of_death(-9, oom_killer_ran=False)
-    assert "enough memory" in _cause_of_death(-9, oom_killer_ran=True)
+    assert "want of memory" in _cause_of_death(-9, oom_killer_ran=True)
