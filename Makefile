@@ -3,7 +3,7 @@ BIN := .venv/bin
 TOOLS := .venv/tools
 CLIENTS := .venv/clients
 
-.PHONY: serve test test-slow test-deploy test-clients lint install redis tools
+.PHONY: serve test test-slow test-deploy test-clients test-wheel lint install redis tools
 
 serve: install
 	$(BIN)/latentgate serve $(ARGS)
@@ -25,6 +25,10 @@ test-deploy: install redis tools
 # Agent and RAG frameworks, in an environment of their own. It needs Node.js.
 test-clients: install redis $(CLIENTS)/installed
 	$(BIN)/pytest tests/clients $(ARGS)
+
+# The wheel serves, with the lowest versions that it admits and the newest. It downloads several GB.
+test-wheel: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" .ci/check-wheel
 
 lint: install
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-WORKER_ONLY = """accelerate diffusers greenlet isal jinja2 llguidance numba protobuf psutil
+WORKER_ONLY = """accelerate diffusers gguf greenlet isal jinja2 llguidance numba protobuf
 safetensors sentencepiece tokenizers torch transformers""".split()
 
 if __name__ == "__main__":
