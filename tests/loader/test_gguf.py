@@ -77,9 +77,10 @@ def with_keys(path, keys, tensors=()):
 
 
 @pytest.mark.parametrize("kind", [*PACKED, *FLOATS, Type.IQ4_XS], ids=lambda kind: kind.name)
-def test_unpacked_weights_equal_those_of_gguf(tmp_path, caplog, kind):
+def test_unpacked_weights_equal_those_of_gguf(tmp_path, caplog, monkeypatch, kind):
     """The package cannot write K-quants, but any bytes are blocks of them."""
     say_widened.cache_clear()
+    monkeypatch.setattr("latentgate_models.loader.gguf.blocks.SLICE", 5 * 512)
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     data = np.random.default_rng(0).integers(
         256, size=(3, 8, 512 // weights * size), dtype=np.uint8

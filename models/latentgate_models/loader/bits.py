@@ -1,5 +1,6 @@
 """Takes packed integers and exponents apart."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,9 +10,11 @@ def unpack(packed: Tensor, bits: int, run: int = 1) -> Tensor:
 
     Each `run` of bytes gives its lowest fields, then its next ones, and so on.
     """
-    data = packed.contiguous().view(torch.uint8)
-    fields = [(data >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-    return torch.stack([field.unflatten(-1, (-1, run)) for field in fields], -2).flatten(-3)
+    data = packed.contiguous().view(torch.uint8).numpy()
+    runs = [(data >> shift).view(f"V{run}") for shift in range(0, 8, bits)]  # copied a run at once
+    fields = np.stack(runs, -1).view(np.uint8)
+    fields &= 2**bits - 1
+    return torch.from_numpy(fields).flatten(-2)
 
 
 def unsigned(signed: Tensor) -> Tensor:

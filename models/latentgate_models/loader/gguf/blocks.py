@@ -1,10 +1,12 @@
 """GGML's block types as `Quantized`, with every code and scale as it is stored.
 
-Each function takes [..., columns, blocks, bytes of a block].
+Each function takes [columns, blocks, bytes of a block].
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import gguf
 import torch
@@ -17,6 +19,7 @@ from latentgate_models.loader.lazy import LazyTensor, say_widened
 from latentgate_models.ops.formats import Code, Quantized
 
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+SLICE = 1 << 20  # weights converted at once, so that temporaries stay in the cache
 
 
 def lazy_tensor(name: str, entry: Entry) -> LazyTensor:
@@ -24,8 +27,21 @@ def lazy_tensor(name: str, entry: Entry) -> LazyTensor:
         shape = entry.shape
         return LazyTensor(shape, lambda: entry.blocks().view(dtype).view(shape), dtype, False)
     if (convert := PACKED.get(entry.type)) and len(entry.shape) in (2, 3):
-        return LazyTensor(entry.shape, lambda: convert(entry.blocks()))
+        return LazyTensor(entry.shape, partial(_in_slices, convert, entry))
     return LazyTensor(entry.shape, partial(_widen, name, entry), quantized=len(entry.shape) > 1)
+
+
+def _in_slices(convert: Callable[[Tensor], Quantized], entry: Entry) -> Quantized:
+    blocks, step = entry.blocks().flatten(0, -3), max(SLICE // entry.shape[-1], 1)
+    whole: dict[str, Any] = {}
+    for start in range(0, len(blocks), step):
+        part = convert(blocks[start : start + step])
+        for name, tensor in vars(part).items():
+            if isinstance(tensor, Tensor):
+                if not start:
+                    whole[name] = tensor.new_empty(*entry.shape[:-1], tensor.shape[-1])
+                whole[name].flatten(0, -2)[start : start + step] = tensor
+    return replace(part, **whole)
 
 
 def _widen(name: str, entry: Entry) -> Tensor:
