@@ -9,14 +9,23 @@ from llvmlite import binding, ir
 from torch.nn.functional import pad
 
 from latentgate_models.ops import Experts
+from latentgate_models.ops.cpu import backend, packing
 from latentgate_models.ops.cpu.backend import CpuOps
-from latentgate_models.ops.cpu.quantized.instructions import dot_bytes, look_up
+from latentgate_models.ops.cpu.quantized.instructions import (
+    add_byte_pairs,
+    dot_bytes,
+    dot_pairs,
+    look_up,
+    sum_pairs,
+)
+from latentgate_models.ops.cpu.quantized.int16 import HAS_INT16
 from latentgate_models.ops.cpu.vector import HAS_BF16
 from latentgate_models.ops.formats import concatenate, dequantize, stack
 from tests.ops.cases import linear, moe_inputs, reference
 from tests.ops.quantized import FORMATS, random_weight
 
 ops = CpuOps(2, "auto")
+NEEDS_INT16 = pytest.mark.skipif(not HAS_INT16, reason="needs an x86 CPU with AVX2")
 
 
 @pytest.fixture(autouse=True)
@@ -64,19 +73,50 @@ def test_a_last_block_may_be_short(name, depth):
     check_product(random_weight(name, 40, depth), 9)
 
 
-def test_the_largest_products_do_not_saturate():
-    weight = random_weight("Q8_0", 2, 32)
-    weight.codes[0], weight.codes[1] = 0, 255
-    x = torch.tensor([[127.0] * 32, [-127.0] * 32])
-    torch.testing.assert_close(linear(ops, x, weight), x @ weight.dequantize().T)
+@pytest.mark.parametrize("name", ["Q8_0", "Q6_K", "Q5_0", "Q4_K", "MXFP4"])
+def test_the_largest_products_do_not_saturate(name):
+    weight = random_weight(name, 3, 256)
+    weight.codes[0], weight.codes[1], weight.codes[2] = 0, 2**weight.bits - 1, 7
+    x = torch.tensor([[127.0] * 256, [-127.0] * 256])
+    expected = x @ weight.dequantize().T
+    torch.testing.assert_close(linear(ops, x, weight), expected, atol=1e-3, rtol=1e-5)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_what_is_not_finite_spoils_its_own_row_alone(bad):
     x = torch.randn(3, 256)
     x[1, 77] = bad
-    finite = linear(ops, x, random_weight("Q4_K", 8, 256)).isfinite()
-    assert finite.tolist() == [[True] * 8, [False] * 8, [True] * 8]
+    for weight in random_weight("Q4_K", 8, 256), torch.randn(8, 256).half():
+        assert linear(ops, x, weight).isfinite().tolist() == [[True] * 8, [False] * 8, [True] * 8]
+
+
+@NEEDS_INT16
+@pytest.mark.parametrize("winograd", [True, False])
+@pytest.mark.parametrize("depth", [1, 70, 576, 2048])
+def test_int16_is_closer_than_bfloat16_and_never_overflows(monkeypatch, winograd, depth):
+    monkeypatch.setattr(backend, "WINOGRAD", winograd)
+    weight = (torch.randn(37, depth) * torch.logspace(-3, 3, 37)[:, None]).half()
+    x = torch.randn(41, depth) * torch.logspace(-9, 9, 41)[:, None]
+    # The largest sums: a row along a column, and two lone numbers that Winograd's product adds.
+    weight[0], x[0], x[1], x[2], x[3] = 0.999, 0.999, -weight[5], 0, 0
+    weight[1], weight[1, depth // 35], x[2, 0] = 0, 1.999, 1.999
+    ours, plain = linear(ops, x, weight), weight.double()
+    sizes = x.double().norm(dim=1)[:, None] * plain.norm(dim=1)
+    error, rough = ours - x.double() @ plain.T, (x.bfloat16() - x).double() @ plain.T
+    assert (error.abs() <= 6e-4 * sizes).all()
+    assert (error / sizes)[4:].norm() < (rough / sizes)[4:].norm() / 4
+    assert torch.equal(linear(ops, x[7:10], weight), ours[7:10])
+
+
+@NEEDS_INT16
+def test_int16_holds_most_bfloat16_weights_exactly(monkeypatch):
+    monkeypatch.setattr(packing, "HAS_BF16", False)
+    weight = torch.randn(70, 576).bfloat16()
+    packed = ops.pack(weight)
+    held = ops.embed(list(range(70)), packed)
+    assert packed.parts[0].weights.panels.nbytes / 70 < 1.4 * 2 * 576
+    assert (held == weight).float().mean() > 0.9
+    assert (held - weight).norm() < 1e-4 * held.norm()
 
 
 def test_fused_parts_keep_their_formats():
@@ -144,18 +184,24 @@ def test_the_kv_cache_follows_the_larger_model():
     [
         ("aarch64-linux-gnu", "dotprod", 4, ["sdot", "tbl"]),
         ("x86_64-linux-gnu", "avxvnni", 8, ["vpdpbusd", "vpshufb"]),
-        ("x86_64-linux-gnu", "avx512bw", 16, ["vpmaddubsw", "vpshufb"]),
+        ("x86_64-linux-gnu", "avx512bw", 16, ["vpmaddubsw", "vpmaddwd", "vpshufb"]),
+        ("x86_64-linux-gnu", "avx512vnni", 16, ["vpdpbusd", "vpdpwssd", "vpshufb"]),
     ],
 )
 def test_other_cpus_get_their_instructions(triple, extension, lanes, expected):
     module, words = ir.Module(), ir.VectorType(ir.IntType(32), lanes)
     function = ir.Function(module, ir.FunctionType(words, [words] * 3), "multiply")
     b, (sums, codes, x) = ir.IRBuilder(function.append_basic_block()), function.args
-    b.ret(
-        dot_bytes(b, sums, look_up(b, list(range(0, 32, 2)), codes, extension), x, True, extension)
-    )
+    codes = look_up(b, list(range(0, 32, 2)), codes, extension)
+    if extension == "avx512bw":
+        shorts = b.bitcast(sums, ir.VectorType(ir.IntType(16), 2 * lanes))
+        sums = sum_pairs(b, add_byte_pairs(b, shorts, codes, x))
+    else:
+        sums = dot_bytes(b, sums, codes, x, extension)
+    b.ret(dot_pairs(b, x, codes, sums, extension))
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    machine = binding.Target.from_triple(triple).create_target_machine(features=f"+{extension}")
+    features = f"+{extension}" + ",+avx512bw" * (lanes == 16)
+    machine = binding.Target.from_triple(triple).create_target_machine(features=features)
     assembly = machine.emit_assembly(binding.parse_assembly(str(module)))
     assert all(name in assembly for name in expected)

@@ -20,6 +20,7 @@ from latentgate_models.ops.cpu.kernels.attention import (
     SHARED_PREFIX_ROWS,
 )
 from latentgate_models.ops.cpu.packing import PAIRS, Packed, pack
+from latentgate_models.ops.cpu.quantized.int16 import WINOGRAD, Int16Panels
 from latentgate_models.ops.cpu.quantized.packing import QuantizedPanels
 from latentgate_models.ops.cpu.recurrent import CpuRecurrentOps
 from latentgate_models.ops.cpu.runtime.compiler import Argument
@@ -63,7 +64,7 @@ class CpuOps(CpuRecurrentOps):
         self._recording: Program | None = None
 
     def pack(self, weight: Matrix, bias: Tensor | None = None, exact: bool = False) -> Packed:
-        packed = pack(weight, bias, "none" if exact else self._precision, self._weights)
+        packed = pack(weight, bias, "none" if exact else self._precision, self._weights, self._pool)
         if not exact:
             self._rounded += math.prod(weight.shape) * (1 if packed.parts[0].rounds_rows else -1)
         return packed
@@ -275,6 +276,9 @@ class CpuOps(CpuRecurrentOps):
             if isinstance(weights, QuantizedPanels):
                 operands = weights.layout, self._quantized_rows(x, groups, weights), groups
                 self._launch(quantized.linear, tasks, *operands, weights.panels, bias, target, add)
+            elif isinstance(weights, Int16Panels):
+                rounded = (WINOGRAD,), self._int16_rows(x, weights), groups, weights.panels
+                self._launch(quantized.int16_linear, tasks, *rounded, bias, target, add)
             else:
                 rows = self._narrow(x, weights.shape[2]) if weights.dtype == PAIRS else x
                 self._launch(matmul.linear, tasks, rows, groups, weights, bias, target, add)
@@ -288,7 +292,14 @@ class CpuOps(CpuRecurrentOps):
         if layout.code == "fp8":
             return self._narrow(x, words, np.int32 if HAS_BF16 else np.float32)
         out = self._operands(rows, words, np.int32)
-        self._launch(quantized.to_int8, rows, (layout.group,), x, weights.kernel_zero, out)
+        size = layout.group, layout.code_words
+        self._launch(quantized.to_int8, rows, size, x, weights.kernel_zero, out)
+        return out
+
+    def _int16_rows(self, x: Rows, weights: Int16Panels) -> np.ndarray:
+        blocks, words = weights.panels.shape[2:4]
+        out = self._operands(x.shape[0], blocks * words, np.int32)
+        self._launch(quantized.to_int16, len(out), x, out.reshape(-1, blocks, words))
         return out
 
     def _narrow(self, x: Rows, words: int, dtype: type = np.int32) -> np.ndarray:

@@ -10,8 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from latentgate_models.ops.cpu.kernels.quantized import pack_int16
+from latentgate_models.ops.cpu.quantized.int16 import HAS_INT16, Int16Panels, block_shape
 from latentgate_models.ops.cpu.quantized.packing import QuantizedPanels, pack_quantized
 from latentgate_models.ops.cpu.runtime.memory import Arena
+from latentgate_models.ops.cpu.runtime.program import Program
+from latentgate_models.ops.cpu.runtime.thread_pool import ThreadPool
 from latentgate_models.ops.cpu.tile import PANEL
 from latentgate_models.ops.cpu.vector import HAS_BF16
 from latentgate_models.ops.formats import Matrix, Quantized, dequantize, parts_of
@@ -22,24 +26,29 @@ logger = logging.getLogger(__name__)
 PAIRS = torch.int32  # each holds two bfloat16 numbers that are neighbours in depth
 SLICE = 32 * PANEL  # columns packed at once, so that temporaries stay small
 
+# Plain ones are [experts, panels, depth or pairs of it, PANEL].
+Panels = Tensor | Int16Panels | QuantizedPanels
+
 
 class Part(NamedTuple):
     """Consecutive columns of one format."""
 
-    weights: Tensor | QuantizedPanels  # plain ones: [experts, panels, depth or pairs of it, PANEL]
+    weights: Panels
     bias: Tensor  # [experts, panels, PANEL]
     columns: slice
 
     @property
     def rounds_rows(self) -> bool:
-        """Whether what it multiplies has less than float32's precision."""
-        return isinstance(self.weights, QuantizedPanels) or self.weights.dtype == PAIRS
+        """Whether what it multiplies has no more than bfloat16's precision."""
+        if isinstance(self.weights, Tensor):
+            return self.weights.dtype == PAIRS
+        return isinstance(self.weights, QuantizedPanels)
 
-    def read(self, chosen: np.ndarray, depth: int) -> Tensor:
-        if isinstance(self.weights, QuantizedPanels):
-            return self.weights.columns(chosen, depth)
+    def read(self, expert: int, chosen: np.ndarray, depth: int) -> Tensor:
+        if not isinstance(self.weights, Tensor):
+            return self.weights.columns(expert, chosen, depth)
         panel, column = map(torch.from_numpy, np.divmod(chosen, PANEL))
-        rows = self.weights[0, panel, :, column].contiguous()
+        rows = self.weights[expert, panel, :, column].contiguous()
         return (rows.view(torch.bfloat16)[:, :depth] if rows.dtype == PAIRS else rows).float()
 
 
@@ -55,11 +64,14 @@ class Packed(NamedTuple):
         for part in self.parts:
             own = (part.columns.start <= wanted) & (wanted < part.columns.stop)
             if own.any():
-                rows.numpy()[own] = part.read(wanted[own] - part.columns.start, self.depth).numpy()
+                columns = wanted[own] - part.columns.start
+                rows.numpy()[own] = part.read(0, columns, self.depth).numpy()
         return rows
 
 
-def pack(weight: Matrix, bias: Tensor | None, precision: Precision, arena: Arena) -> Packed:
+def pack(
+    weight: Matrix, bias: Tensor | None, precision: Precision, arena: Arena, pool: ThreadPool
+) -> Packed:
     parts, end, experts = [], 0, math.prod(weight.shape[:-2])
     for part in parts_of(weight):
         count = part.shape[-2]
@@ -67,24 +79,36 @@ def pack(weight: Matrix, bias: Tensor | None, precision: Precision, arena: Arena
         biases = torch.zeros(experts, math.ceil(count / PANEL) * PANEL)
         biases[:, :count] = 0 if bias is None else bias.detach()[..., columns]
         parts.append(
-            Part(_panels(part, precision, arena), biases.view(experts, -1, PANEL), columns)
+            Part(_panels(part, precision, arena, pool), biases.view(experts, -1, PANEL), columns)
         )
     return Packed(parts, weight.shape[-1])
 
 
 def _panels(
-    weight: Tensor | Quantized, precision: Precision, arena: Arena
-) -> Tensor | QuantizedPanels:
+    weight: Tensor | Quantized, precision: Precision, arena: Arena, pool: ThreadPool
+) -> Panels:
     weight = round_weight(weight, precision)
     if isinstance(weight, Quantized) and precision != "none":
         if packed := pack_quantized(weight, arena):
             return packed
         _report_widening(weight.code, weight.block)
-    plain = dequantize(weight).detach()
+    plain = dequantize(weight).detach().reshape(-1, *weight.shape[-2:])
     dtype = plain.dtype if plain.dtype in (torch.bfloat16, torch.float16) else torch.float32
     if precision == "bf16" or (precision != "none" and dtype == torch.bfloat16 and HAS_BF16):
         dtype = PAIRS
-    return _plain_panels(plain.reshape(-1, *plain.shape[-2:]), dtype, arena)
+    elif precision != "none" and dtype != torch.float32 and HAS_INT16:
+        return _int16_panels(plain.contiguous(), arena, pool)
+    return _plain_panels(plain, dtype, arena)
+
+
+def _int16_panels(weight: Tensor, arena: Arena, pool: ThreadPool) -> Int16Panels:
+    (experts, columns, depth), program = weight.shape, Program()
+    count, blocks = math.ceil(columns / PANEL), block_shape(depth)
+    panels = arena.zeros((experts, count, *blocks, PANEL), torch.int32)
+    scratch = torch.empty(pool.threads, *blocks, dtype=torch.int32)
+    program.add(pack_int16, experts * count, weight, scratch, panels)
+    pool.run(program)
+    return Int16Panels(panels)
 
 
 def _plain_panels(weight: Tensor, dtype: torch.dtype, arena: Arena) -> Tensor:

@@ -3,7 +3,23 @@
 import numpy as np
 
 from latentgate_models.ops.cpu.tile import AHEAD, PANEL, TILE_ROWS, times_panel
-from latentgate_models.ops.cpu.vector import Array, scale
+from latentgate_models.ops.cpu.vector import Array, helper, scale
+
+
+@helper
+def operands(
+    task: int, groups: Array, panels: Array, bias: Array, out: Array, tile_rows: int
+) -> tuple[slice, Array, Array, np.intp, Array]:
+    """A task is one group of rows times one panel of its expert.
+
+    Gives the rows, the panel, its part of `out`, the address to prefetch from, and its bias.
+    """
+    group, index = divmod(task, panels.shape[1])
+    expert, rows = groups[group, 0], slice(groups[group, 1], groups[group, 2])
+    panel, lone = panels[expert, index], rows.stop - rows.start <= tile_rows
+    # A lone tile needs to look only a little ahead. Prefetching past the weights does no harm.
+    ahead = np.intp(panel.ctypes.data) + (AHEAD if lone else panel.size * panel.itemsize)
+    return rows, panel, out[rows, index * PANEL :], ahead, bias[expert, index]
 
 
 def linear(
@@ -16,13 +32,8 @@ def linear(
     out: Array,  # [rows, columns]
     add: int,
 ) -> None:
-    """A task is one group of rows times one panel of its expert."""
-    group, index = divmod(task, panels.shape[1])
-    expert, rows = groups[group, 0], slice(groups[group, 1], groups[group, 2])
-    panel, lone = panels[expert, index], rows.stop - rows.start <= TILE_ROWS
-    # A lone tile needs to look only a little ahead. Prefetching past the weights does no harm.
-    ahead = np.intp(panel.ctypes.data) + (AHEAD if lone else panel.size * panel.itemsize)
-    times_panel(x[rows], panel, out[rows, index * PANEL :], add, ahead, bias[expert, index], None)
+    rows, panel, target, ahead, offsets = operands(task, groups, panels, bias, out, TILE_ROWS)
+    times_panel(x[rows], panel, target, add, ahead, offsets, None)
 
 
 def narrow(row: int, _: int, x: Array, out: Array) -> None:

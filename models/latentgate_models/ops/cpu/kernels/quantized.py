@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
+from latentgate_models.ops.cpu.kernels.matmul import operands
+from latentgate_models.ops.cpu.quantized import int16
 from latentgate_models.ops.cpu.quantized.rows import round_row
 from latentgate_models.ops.cpu.quantized.tile import TILE_ROWS, times_quantized_panel
-from latentgate_models.ops.cpu.tile import AHEAD, PANEL
+from latentgate_models.ops.cpu.tile import PANEL
 from latentgate_models.ops.cpu.vector import Array
 
 
@@ -22,12 +22,38 @@ def linear(
     add: int,
 ) -> None:
     """As `matmul.linear`."""
-    group, index = divmod(task, panels.shape[1])
-    expert, rows = groups[group, 0], slice(groups[group, 1], groups[group, 2])
-    panel, lone = panels[expert, index], rows.stop - rows.start <= TILE_ROWS
-    ahead = np.intp(panel.ctypes.data) + (AHEAD if lone else panel.size)
-    target = out[rows, index * PANEL :]
-    times_quantized_panel(layout, x[rows], panel, target, add, ahead, bias[expert, index])
+    rows, panel, target, ahead, offsets = operands(task, groups, panels, bias, out, TILE_ROWS)
+    times_quantized_panel(layout, x[rows], panel, target, add, ahead, offsets)
+
+
+def int16_linear(
+    task: int,
+    _: int,
+    winograd: Any,
+    x: Array,  # [rows, words]
+    groups: Array,
+    panels: Array,  # [experts, panels, blocks, words, PANEL]
+    bias: Array,
+    out: Array,
+    add: int,
+) -> None:
+    rows, panel, target, ahead, offsets = operands(task, groups, panels, bias, out, int16.TILE_ROWS)
+    int16.times_int16_panel(winograd, x[rows], panel, target, add, ahead, offsets)
+
+
+def to_int16(row: int, _: int, x: Array, out: Array) -> None:
+    int16.round_blocks(x[row], out[row])
+
+
+def pack_int16(task: int, thread: int, weight: Array, scratch: Array, panels: Array) -> None:
+    """A task is one panel of [experts, columns, depth]. `scratch` is [threads, blocks, words]."""
+    expert, index = divmod(task, panels.shape[1])
+    columns, rounded = weight[expert, index * PANEL : (index + 1) * PANEL], scratch[thread]
+    for column in range(len(columns)):
+        int16.round_blocks(columns[column], rounded)
+        for block in range(len(rounded)):
+            for word in range(rounded.shape[1]):
+                panels[expert, index, block, word, column] = rounded[block, word]
 
 
 def to_int8(row: int, _: int, group: Any, x: Array, zero: int, out: Array) -> None:

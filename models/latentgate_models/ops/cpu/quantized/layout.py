@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentgate_models.ops.cpu.quantized.instructions import SHORT_SUMS
 from latentgate_models.ops.cpu.tile import PANEL
 from latentgate_models.ops.cpu.vector import HAS_BF16, LANES
 
@@ -26,13 +27,26 @@ class Layout(NamedTuple):
     mins: bool
     submins: bool
 
+    @property
+    def bits(self) -> int:
+        return int(self.code[-1])
+
+    @property
+    def wide_rows(self) -> bool:
+        """Whether a row's codes are held as int16."""
+        return SHORT_SUMS and self.code == "int8"
+
+    @property
+    def code_words(self) -> int:
+        """Of a row's group."""
+        return self.group // (2 if self.wide_rows else 4)
+
     def planes(self) -> list[tuple[int, int]]:
         """Codes are split by their bits into planes: each one's lowest bit and its width.
 
         A plane's bytes hold the fields of consecutive vectors, the first at the low end.
         """
-        bits = int(self.code[-1])
-        return [(0, 4), (4, bits - 4)] if bits in (5, 6) else [(0, bits)]
+        return [(0, 4), (4, self.bits - 4)] if self.bits in (5, 6) else [(0, self.bits)]
 
     def chunk(self) -> np.dtype:
         by_group = CHUNK // self.group, PANEL
@@ -55,4 +69,4 @@ class Layout(NamedTuple):
         """What a row of activations takes for each chunk. See `rows`."""
         if self.code == "fp8":
             return CHUNK // FP8_STEPS
-        return CHUNK // self.group * (self.group // 4 + 3)
+        return CHUNK // self.group * (self.code_words + 3)

@@ -35,9 +35,10 @@ class QuantizedPanels(NamedTuple):
         """[experts, panels, blocks], with the layout's fields."""
         return self.panels.numpy().view(self.layout.block(self.chunks))[..., 0]
 
-    def columns(self, chosen: np.ndarray, depth: int) -> Tensor:
-        """The first expert's, in float32: [chosen, depth]."""
-        layout, blocks, (panel, column) = self.layout, self.blocks()[0], np.divmod(chosen, PANEL)
+    def columns(self, expert: int, chosen: np.ndarray, depth: int) -> Tensor:
+        """In float32: [chosen, depth]."""
+        layout, blocks = self.layout, self.blocks()[expert]
+        panel, column = np.divmod(chosen, PANEL)
         chunks, count = blocks["chunks"], len(chosen)
         fields = {
             name: _tensor(source[name][panel, ..., column].reshape(count, -1))
@@ -53,7 +54,7 @@ class QuantizedPanels(NamedTuple):
         size = self.chunks * CHUNK
         weight = Quantized(layout.code, _tensor(codes), size, zeros=self.zero, **fields)
         rows = weight.dequantize()[:, :depth]
-        return rows.contiguous() if self.order is None else rows[:, self.order[0].argsort()]
+        return rows.contiguous() if self.order is None else rows[:, self.order[expert].argsort()]
 
 
 def pack_quantized(weight: Quantized, arena: Arena) -> QuantizedPanels | None:

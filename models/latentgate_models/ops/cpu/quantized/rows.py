@@ -15,13 +15,31 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from latentgate_models.ops.cpu.quantized.instructions import I8, constant
-from latentgate_models.ops.cpu.vector import FLOAT, I32, I64, broadcast, call
+from latentgate_models.ops.cpu.vector import FLOAT, I16, I32, I64, broadcast, call
 
 START, ORIGIN, SUM = range(3)  # the words after the codes
 SMALLEST, LARGEST = 40, 220  # exponent fields of a scale; past the second, the result is NaN
 
 
-def _round_group(b: ir.IRBuilder, x: ir.Value, zero: ir.Value, out: ir.Value) -> None:
+def load_group(b: ir.IRBuilder, row: Any, at: ir.Value, size: int) -> ir.Value:
+    """row[at : at + size] as it is stored, with zeros past its end."""
+    kind, left = (
+        ir.VectorType(row.data.type.pointee, size),
+        b.sub(b.extract_value(row.shape, 0), at),
+    )
+    address, x = b.bitcast(b.gep(row.data, [at]), kind.as_pointer()), cgutils.alloca_once(b, kind)
+    with b.if_else(b.icmp_signed(">=", left, I64(size)), likely=True) as (whole, part):
+        with whole:
+            b.store(b.load(address, align=1), x)
+        with part:
+            counts = broadcast(b, b.trunc(left, I32), size)
+            inside = b.icmp_signed("<", counts.type(list(range(size))), counts)
+            name = f"llvm.masked.load.v{size}{kind.element.intrinsic_name}.p0"
+            b.store(call(b, name, kind, address, I32(1), inside, kind(None)), x)
+    return b.load(x)
+
+
+def _round_group(b: ir.IRBuilder, x: ir.Value, wide: bool, zero: ir.Value, out: ir.Value) -> None:
     count = x.type.count
     words = ir.VectorType(I32, count)
     sizes = b.and_(b.bitcast(x, words), words([0x7FFFFFFF] * count))  # NaN is the largest
@@ -35,32 +53,30 @@ def _round_group(b: ir.IRBuilder, x: ir.Value, zero: ir.Value, out: ir.Value) ->
     codes = b.sub(b.bitcast(shifted, words), words([0x4B400000] * count))
     total = call(b, f"llvm.vector.reduce.add.v{count}i32", I32, codes)
     origin = b.add(scale_bits, I32(23 << 23 | 1 << 22))
-    narrow = b.trunc(codes, ir.VectorType(I8, count))
+    if wide:  # each four as a pair for the weights' even bytes, and one for the odd
+        order = [at + i for at in range(0, count, 4) for i in (0, 2, 1, 3)]
+        codes = b.shuffle_vector(codes, codes, words(order))
+    narrow = b.trunc(codes, ir.VectorType(I16 if wide else I8, count))
     b.store(narrow, b.bitcast(out, narrow.type.as_pointer()), align=4)
     for place, word in {
         START: b.sub(origin, b.mul(total, zero)),
         ORIGIN: b.select(b.icmp_signed(">", exponent, I32(LARGEST)), I32(-1), origin),
         SUM: b.bitcast(b.fmul(b.sitofp(total, FLOAT), b.bitcast(scale_bits, FLOAT)), I32),
     }.items():
-        b.store(word, b.gep(out, [I64(count // 4 + place)]))
+        b.store(word, b.gep(out, [I64(count // (2 if wide else 4) + place)]))
 
 
 @intrinsic
 def round_row(_: Any, size: Any, row: Any, zero: Any, out: Any) -> Any:
-    """Fills `out` with groups of a constant `size`, as if zeros followed the row."""
-    [group] = size.value
-    floats, words = ir.VectorType(FLOAT, group), I64(group // 4 + 3)
+    """Fills `out` as if zeros followed the row. The constant `size` is a group's (codes, words)."""
+    group, code_words = size.value
+    words, wide = I64(code_words + 3), code_words == group // 2
 
     def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> None:
         source = context.make_array(row)(context, b, values[1])
         target = context.make_array(out)(context, b, values[3])
         with cgutils.for_range(b, b.udiv(b.extract_value(target.shape, 0), words)) as loop:
-            at = b.mul(loop.index, I64(group))
-            left = broadcast(b, b.trunc(b.sub(b.extract_value(source.shape, 0), at), I32), group)
-            inside = b.icmp_signed("<", left.type(list(range(group))), left)
-            address = b.bitcast(b.gep(source.data, [at]), floats.as_pointer())
-            name = f"llvm.masked.load.v{group}f32.p0"
-            x = call(b, name, floats, address, I32(4), inside, floats(None))
-            _round_group(b, x, values[2], b.gep(target.data, [b.mul(loop.index, words)]))
+            x = load_group(b, source, b.mul(loop.index, I64(group)), group)
+            _round_group(b, x, wide, values[2], b.gep(target.data, [b.mul(loop.index, words)]))
 
     return types.void(size, row, types.int32, out), generate

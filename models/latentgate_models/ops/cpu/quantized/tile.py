@@ -1,5 +1,7 @@
 """Rows times one quantized panel: each group's products are summed, then scaled and added up."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,16 +11,25 @@ from numba.extending import intrinsic
 
 from latentgate_models.ops.cpu.quantized.instructions import (
     I8,
+    SHORT_SUMS,
+    SHORTS,
     SIGNED,
+    add_byte_pairs,
     constant,
     dot_bytes,
+    dot_pairs,
+    in_register,
     look_up,
+    sum_pairs,
+    widen,
 )
 from latentgate_models.ops.cpu.quantized.layout import CHUNK, FP8_STEPS, Layout
 from latentgate_models.ops.cpu.quantized.rows import ORIGIN, START, SUM
 from latentgate_models.ops.cpu.tile import ZERO, Line, Matmul, keep_rolled
 from latentgate_models.ops.cpu.vector import (
+    BFLOAT16,
     FLOAT,
+    FLOAT16,
     FLOATS,
     I16,
     I32,
@@ -31,12 +42,13 @@ from latentgate_models.ops.cpu.vector import (
     emit_fma,
 )
 
-TILE_ROWS = 6 if REGISTERS == 32 else 3  # four sums a row: the group's and the total
+TILE_ROWS = 6 if REGISTERS == 32 else 4  # two sums a row, and two totals that may be spilled
 # Twice each E2M1 value is an integer, here with a zero point of 12.
 FP4_TABLE = [12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
-_STORED = {"int8": I8, "uint16": I16, "float16": ir.HalfType(), "float32": FLOAT}
+_ELEMENTS = {"int8": types.int8, "uint16": BFLOAT16, "float16": FLOAT16, "float32": types.float32}
 
 Record = tuple[ir.Value, np.dtype]  # a block or a chunk: its address and its fields
+Steps = Iterator[tuple[int, Line]]  # each four of a group's depth: their number and their codes
 
 
 class _QuantizedMatmul(Matmul):
@@ -78,26 +90,70 @@ class _QuantizedMatmul(Matmul):
         if self.layout.mins:
             mins = self._factors(block, chunk, group, "mins")
             for line, x in zip(totals, xs, strict=True):
-                row_sum = self._word(x, self.layout.group // 4 + SUM)
+                row_sum = self._word(x, self.layout.code_words + SUM)
                 for total, low in zip(line, mins, strict=True):
                     b.store(emit_fma(b, b.fneg(low), row_sum, b.load(total)), total)
 
     def _integers(self, chunk: Record, group: int, xs: list[ir.Value]) -> list[Line]:
-        b, steps = self.b, self.layout.group // 4
-        signed = SIGNED and self.layout.code == "int8"
-        sums = [[self._word(x, steps + START, I32)] * 2 for x in xs]
-        for step in range(steps):
-            line = [self._codes(chunk, 2 * (group * steps + step) + half) for half in range(2)]
-            if signed:
-                line = [b.xor(codes, constant(codes, 0x80808080)) for codes in line]
-            for x, own in zip(xs, sums, strict=True):
-                four = self._word(x, step, I32)
-                own[:] = (dot_bytes(b, s, w, four, signed) for s, w in zip(own, line, strict=True))
-        origins = [self._word(x, steps + ORIGIN) for x in xs]
+        b, layout, steps = self.b, self.layout, self.layout.group // 4
+        # Each step's codes are unpacked only when it is reached, or they would be spilled.
+        lines = (
+            (step, [self._codes(chunk, 2 * (group * steps + step) + half) for half in range(2)])
+            for step in range(steps)
+        )
+        multiply = self._pairs if layout.wide_rows else self._runs if SHORT_SUMS else self._fours
+        sums = multiply(lines, xs)
+        origins = [self._word(x, layout.code_words + ORIGIN) for x in xs]
         return [
             [b.fsub(b.bitcast(bits, FLOATS), origin) for bits in own]
             for own, origin in zip(sums, origins, strict=True)
         ]
+
+    def _start(self, x: ir.Value) -> Line:
+        return [self._word(x, self.layout.code_words + START, I32)] * 2
+
+    def _fours(self, lines: Steps, xs: list[ir.Value]) -> list[Line]:
+        """One instruction adds four products to a word."""
+        b, sums = self.b, list(map(self._start, xs))
+        for step, line in lines:
+            if SIGNED and self.layout.code == "int8":
+                line = [b.xor(codes, constant(codes, 0x80808080)) for codes in line]
+            for x, own in zip(xs, sums, strict=True):
+                four = self._word(x, step, I32)
+                own[:] = (dot_bytes(b, s, w, four) for s, w in zip(own, line, strict=True))
+        return sums
+
+    def _runs(self, lines: Steps, xs: list[ir.Value]) -> list[Line]:
+        """Products are summed in int16, for as many steps as cannot overflow it."""
+        b, sums = self.b, [[WORDS(None)] * 2 for _ in xs]
+        largest = max(FP4_TABLE) if self.layout.code == "fp4" else 2**self.layout.bits - 1
+        run = 32767 // (2 * 127 * largest)
+        for _ in range(0, self.layout.group // 4, run):
+            shorts = [[SHORTS(None)] * 2 for _ in xs]
+            for step, line in islice(lines, run):
+                for x, own in zip(xs, shorts, strict=True):
+                    four = self._word(x, step, I32)
+                    own[:] = (add_byte_pairs(b, s, w, four) for s, w in zip(own, line, strict=True))
+            for own, short in zip(sums, shorts, strict=True):
+                own[:] = (b.add(s, sum_pairs(b, t)) for s, t in zip(own, short, strict=True))
+        return [list(map(b.add, own, self._start(x))) for own, x in zip(sums, xs, strict=True)]
+
+    def _pairs(self, lines: Steps, xs: list[ir.Value]) -> list[Line]:
+        """Two products of whole bytes would overflow int16, so the factors are widened to it."""
+        b, sums = self.b, list(map(self._start, xs))
+        for step, line in lines:
+            for odd in range(2):
+                shorts = (b.bitcast(codes, SHORTS) for codes in line)
+                wide = [
+                    (b.lshr if odd else b.and_)(s, constant(s, 8 if odd else 255)) for s in shorts
+                ]
+                for x, own in zip(xs, sums, strict=True):
+                    two = self._word(x, 2 * step + odd, I32)
+                    own[:] = (
+                        in_register(b, dot_pairs(b, s, w, two))
+                        for s, w in zip(own, wide, strict=True)
+                    )
+        return sums
 
     def _codes(self, chunk: Record, vector: int) -> ir.Value:
         b, codes = self.b, WORDS(None)
@@ -137,16 +193,11 @@ class _QuantizedMatmul(Matmul):
         b, line = self.b, [self._load(block, name, half, FLOATS) for half in range(2)]
         if f"sub{name}" not in (chunk[1].names or ()):
             return line
-        stored = _STORED[chunk[1][f"sub{name}"].base.name]
+        element = _ELEMENTS[chunk[1][f"sub{name}"].base.name]
+        kind = ir.VectorType(ir.IntType(element.bitwidth), LANES)
         for half in range(2):
-            factors = self._load(
-                chunk, f"sub{name}", 2 * group + half, ir.VectorType(stored, LANES)
-            )
-            if stored == I16:
-                factors = b.bitcast(b.shl(b.zext(factors, WORDS), WORDS([16] * LANES)), FLOATS)
-            elif stored != FLOAT:
-                factors = (b.sitofp if stored == I8 else b.fpext)(factors, FLOATS)
-            line[half] = b.fmul(line[half], factors)
+            factors = self._load(chunk, f"sub{name}", 2 * group + half, kind)
+            line[half] = b.fmul(line[half], widen(b, element, factors))
         return line
 
     def _load(self, record: Record, field: str, index: int, kind: ir.Type) -> ir.Value:
