@@ -31,7 +31,7 @@ TIGHT = Limits(cache_bytes=800_000, step_tokens=50)
 
 
 class AsyncCpuOps(CpuOps):
-    placeholders = 0
+    placeholders, invariant_kernels = 0, False
 
     def capture_batches(self, rows, context):
         return []

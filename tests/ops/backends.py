@@ -16,20 +16,22 @@ INTERPRETED = pytest.param(
 CUDA = [INTERPRETED, ON_GPU]
 
 
-def make(name):
+def make(name, checked=False, **options):
     if name == "cpu":
         from latentgate_models.ops.cpu.backend import CpuOps
 
         return CpuOps(threads=2)
     if name == "interpreted":
         _interpret()
-    from latentgate_models.ops.cuda import attention
+    from latentgate_models.ops.cuda.attention import paged
     from latentgate_models.ops.cuda.backend import CudaOps
+    from latentgate_models.ops.cuda.self_check import CheckedCudaOps
 
+    kind = CheckedCudaOps if checked else CudaOps
     if name == "gpu":
-        return CudaOps()
-    attention.PROGRAMS = 12  # each costs the interpreter milliseconds
-    ops = CudaOps("cpu", torch.float32)  # the interpreter has no bf16 matmuls
+        return kind(**options)
+    paged.PROGRAMS = 12  # each costs the interpreter milliseconds
+    ops = kind("cpu", torch.float32, **options)  # the interpreter has no bf16 matmuls
     ops.capture_batches = lambda *_: []  # they would take it minutes
     return ops
 
@@ -37,10 +39,30 @@ def make(name):
 @cache
 def _interpret():
     pytest.importorskip("triton")
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime import interpreter
     from triton.runtime.jit import JITFunction
 
     os.environ["TRITON_INTERPRET"] = "1"
     # If torch imported Triton earlier, its own functions, such as `tl.sum`, missed that setting.
-    interpreted = cache(InterpretedFunction)
-    JITFunction.__call__ = lambda self, *args, **named: interpreted(self.fn)(*args, **named)
+    interpreted, modules = cache(interpreter.InterpretedFunction), set()
+
+    def call(self, *args, **named):
+        if self.fn.__module__ not in modules:  # Triton patches at each call, for most of its time
+            modules.add(self.fn.__module__)
+            interpreter._patch_lang(self.fn)
+        return interpreted(self.fn).rewrite()(*args, **named)
+
+    JITFunction.__call__ = interpreter.InterpretedFunction.__call__ = call
+
+
+def add_in_order(monkeypatch):
+    """As on tensor cores, and unlike in numpy, a product's place in its tile does not round it."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+
+    def dot(_, a, b, sums, *options):
+        total = sums.data.copy()
+        for left, right in zip(a.data.T, b.data, strict=True):
+            total += left[:, None] * right
+        return interpreter.TensorHandle(total, sums.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)

@@ -27,19 +27,39 @@ def ops(request):
     return backends.make(request.param)
 
 
-@pytest.mark.parametrize(("arch", "shared"), [("90", 227 << 10), ("86", 99 << 10)])
-def test_every_kernel_compiles_for_an_h100_and_an_a10(arch, shared):
+SHARED = {"86": 99 << 10, "89": 99 << 10, "90": 227 << 10, "100": 227 << 10}
+
+
+def compile_for(arch, *parts):
     pytest.importorskip("triton")
-    env = os.environ | {"TRITON_INTERPRET": "0"}
-    command, root = [sys.executable, "-m", "tests.ops.compiled", arch], Path(__file__).parents[2]
+    env, root = os.environ | {"TRITON_INTERPRET": "0"}, Path(__file__).parents[2]
+    command = [sys.executable, "-m", "tests.ops.compiled", arch, *parts]
     result = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = list(map(json.loads, result.stdout.splitlines()))
-    source = "".join(file.read_text() for file in Path(cuda.__file__).parent.glob("*.py"))
+    assert kernels and all(each["built"] and each["shared"] <= SHARED[arch] for each in kernels)
+    assert all(k["mma"] for k in kernels if k["name"] in ("_attend", "_grouped_matmul", "_matmul"))
+    return kernels
+
+
+@pytest.mark.parametrize(
+    "arch", ["86", "90", *(pytest.param(arch, marks=pytest.mark.slow) for arch in ("89", "100"))]
+)
+def test_every_kernel_compiles(arch):
+    kernels = compile_for(arch, "usual", "sample")
+    source = "".join(file.read_text() for file in Path(cuda.__file__).parent.rglob("*.py"))
     jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
     assert {kernel["name"] for kernel in kernels} == {n for n in jitted if f" {n}[" in source}
-    assert all(kernel["built"] and kernel["shared"] <= shared for kernel in kernels)
-    assert all(k["tensor_cores"] for k in kernels if k["name"] in ("_attend", "_grouped_matmul"))
+    assert any(kernel["fp8_mma"] for kernel in kernels) == (arch != "86")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["invariant", "fp8_cache", "quantized"])
+@pytest.mark.parametrize("arch", SHARED)
+def test_every_tile_and_format_compiles(arch, part):
+    kernels = compile_for(arch, part)
+    if part != "fp8_cache":  # another kind of instruction might round in another way
+        assert len({str(kernel["mma"]) for kernel in kernels if kernel["name"] == "_matmul"}) == 1
 
 
 def spans_of(lengths):

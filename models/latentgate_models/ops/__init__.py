@@ -32,6 +32,7 @@ class Span(NamedTuple):
     window_table: Sequence[int] = ()  # takes `block_table`'s place in layers with a window
     state: StateSlots | None = None
     long_rope: bool = False  # its sequence is so long that LongRoPE takes its long frequencies
+    invariant: bool = False  # see `AsyncOps.invariant_kernels`
 
     def windowed(self) -> "Span":
         return self._replace(block_table=list(self.window_table), window_table=(), state=None)
@@ -199,6 +200,10 @@ class Ops(RecurrentOps, Protocol):
 @runtime_checkable
 class AsyncOps(Ops, Protocol):
     """A back end whose operations run in order on a device, while the caller goes on."""
+
+    # Its usual kernels round by the batch, but it has others that do not. Those run from the
+    # `batch` with an `invariant` span up to the next one.
+    invariant_kernels: bool
 
     def capture_batches(self, rows: int, context: int) -> Iterator[list[Span]]:
         """Batches to run at the start, so that no later one has to be compiled or captured."""

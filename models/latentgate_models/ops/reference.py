@@ -112,7 +112,10 @@ class ReferenceOps(ReferenceRecurrentOps):
             out[rows] = torch.einsum("hqk,khd->qhd", (scores - total).exp().to(values), values)
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
-        topk_weights, chosen = route(x, experts)
+        self.linear(x, experts.router, scores := x.new_empty(len(x), experts.count))
+        topk_weights, chosen = scores.float().softmax(-1).topk(experts.chosen)
+        if experts.normalize:
+            topk_weights = topk_weights / topk_weights.sum(-1, keepdim=True)
         mlps = ExpertMlps(experts.gate_up, experts.down, experts.count, experts.gate_up[0].shape[1])
         self.routed_experts(x, chosen, topk_weights, mlps, out)
 
@@ -144,16 +147,6 @@ class ReferenceOps(ReferenceRecurrentOps):
 
     def _indices(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)
-
-
-def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-    """The weight and the number of each row's experts, both [rows, chosen]."""
-    topk_weights, chosen = (
-        functional.linear(x, *experts.router).float().softmax(-1).topk(experts.chosen)
-    )
-    return topk_weights / topk_weights.sum(
-        -1, keepdim=True
-    ) if experts.normalize else topk_weights, chosen
 
 
 def apply_penalties(logits: Tensor, tokens: Tensor, penalty: Tensor, bias: Tensor) -> None:

@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     slots: Tensor  # [rows], each row's place in the cache, or -1 for padding
     decode_tiles: Tensor  # [tiles, (first row, tokens, first position, offset in `block_tables`)]
     prefill_tiles: Tensor  # the same
-    block_tables: Tensor  # the spans' block block_tables, end to end
+    block_tables: Tensor  # the spans' block tables, end to end
 
 
 def padded_rows(rows: int) -> int:
@@ -74,7 +74,8 @@ class Planner:
         if real_rows <= GRAPH_ROWS and len(block_tables) <= CAPACITY // 2:
             # Every length below follows from the shape, and so does every address.
             rows, windowed = padded_rows(real_rows), any(span.window_table for span in spans)
-            shape = rows, bool(prefill_tiles), windowed, bool(saves)
+            invariant = any(span.invariant for span in spans)
+            shape = rows, bool(prefill_tiles), windowed, bool(saves), invariant
             if saves:
                 state_spans += IDLE * (rows - len(spans))
                 saves += [0] * (2 * rows - len(saves))

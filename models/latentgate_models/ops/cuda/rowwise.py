@@ -16,6 +16,15 @@ def embed(tokens: Tensor, sampled: Tensor, table: Tensor) -> Tensor:
 
 
 @triton.jit
+def load_token(place: tl.tensor, sampled: tl.tensor) -> tl.tensor:
+    """A placeholder, `~i`, stands for `sampled[i]`."""
+    token = tl.load(place)
+    if token < 0:
+        token = tl.maximum(tl.load(sampled + (-1 - token)), 0)  # a row that failed gave -1
+    return token
+
+
+@triton.jit
 def _embed(
     tokens: tl.tensor,
     sampled: tl.tensor,
@@ -25,9 +34,7 @@ def _embed(
     TILE: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    token = tl.load(tokens + row)
-    if token < 0:
-        token = tl.maximum(tl.load(sampled + (-1 - token)), 0)  # a row that failed gave -1
+    token = load_token(tokens + row, sampled)
     values = tl.load(table + token.to(tl.int64) * WIDTH + columns, columns < WIDTH)
     tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
 
@@ -92,7 +99,9 @@ def _swiglu(
 def rotary(x: Tensor, rope_table: Tensor, positions: Tensor) -> None:
     rows, heads, half = *x.shape[:2], x.shape[2] // 2
     sizes = heads, half, triton.next_power_of_2(heads), triton.next_power_of_2(half)
-    _rotary[(rows,)](x, rope_table, positions, *x.stride()[:2], *sizes, launch_pdl=USE_PDL)
+    # The kernel reads the table early, and one that has just these rows may still be being made.
+    early = USE_PDL and len(rope_table) != rows
+    _rotary[(rows,)](x, rope_table, positions, *x.stride()[:2], *sizes, launch_pdl=early)
 
 
 @triton.jit

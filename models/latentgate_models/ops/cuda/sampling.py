@@ -20,10 +20,10 @@ TILE = 8192
 MASSLESS = tl.constexpr(-100.0)  # a level under this has no mass in float32
 
 
-def sample(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
-    """[rows] int32"""
+def sample(logits: Tensor, rows: Sequence[SamplingRow], invariant: bool) -> Tensor:
+    """[rows] int32. Float32 logits are added in another order, so `invariant` widens all."""
     indices: Sequence[int] = [params.row for params in rows]
-    if any(params.penalties or params.allowed is not None for params in rows):
+    if invariant or any(params.penalties or params.allowed is not None for params in rows):
         logits, indices = _penalized_and_masked(logits, rows), range(len(rows))
     size = logits.shape[1]
     settings = [

@@ -1,0 +1,281 @@
+"""Paged causal attention with an online softmax, for prefill and decode in one batch.
+
+One kernel serves two kinds of tile. A decode tile is one token with all the heads of a KV head, so
+its keys are read once. A prefill tile is many tokens with one head. When decode tiles are too few
+to fill the GPU, the keys are split among programs, and a second kernel merges their results.
+
+To be batch-invariant, both kinds have the same number of rows, and the keys are cut into segments
+at fixed positions. Each is summed from zero, and their results are joined in order, whether by one
+program or by the second kernel. Keys that a token does not see add exactly nothing.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentgate_models.ops import Attention
+from latentgate_models.ops.cuda.attention.kv_cache import load_block, store_kv
+from latentgate_models.ops.cuda.pdl import USE_PDL, pdl_wait
+from latentgate_models.ops.cuda.planning import BLOCK_SIZE, Q_TILE, Plan
+
+PROGRAMS = 512  # that keep a large GPU's memory busy
+SPLITS = 16  # at most, of one token's keys
+SEGMENTS = tl.constexpr(32)  # of the keys, when it is batch-invariant; the last has no end
+MIN_DOT = 16  # side of a matmul on the tensor cores
+LOG2_E = tl.constexpr(math.log2(math.e))  # scores are scaled by this, since 2ˣ is one instruction
+LOWEST = tl.constexpr(-1e30)  # the maximum of no scores; -inf would give NaN when subtracted
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_cache: Tensor,
+    plan: Plan,
+    config: Attention,
+    out: Tensor,
+    invariant: bool,
+) -> None:
+    (_, heads, head_dim), kv_heads = q.shape, k.shape[1]
+    group, columns = heads // kv_heads, max(triton.next_power_of_2(head_dim), MIN_DOT)
+    store_kv(k, v, kv_cache, plan.slots, columns)
+    # Fetching two blocks ahead takes five stages, since a block's number is fetched first.
+    stages = 5 if columns <= 128 else 1
+    fewest_rows = max(Q_TILE, group) if invariant else MIN_DOT
+    options = {"launch_pdl": USE_PDL, "enable_fp_fusion": not invariant}
+
+    def launch(tiles: Tensor, tokens: int, tile_heads: int, splits: int) -> None:
+        count = len(tiles) // 4
+        # [tiles, heads, splits, (values, then their weight)]
+        shape = count, heads, splits, 2 * columns
+        partial = q.new_empty(shape, dtype=torch.float32) if splits > 1 else None
+        _attend[count, heads // tile_heads, splits](
+            *(q, kv_cache, out, partial, tiles, plan.block_tables, config.sinks),
+            *(float(config.scale), *q.stride()[:2], *out.stride()[:2]),
+            WINDOW=config.window or 0,
+            CHUNKED=config.chunked,
+            CAP=float(config.soft_cap or 0),
+            INVARIANT=invariant,
+            GROUP=group,
+            TILE_HEADS=tile_heads,
+            ROWS=triton.next_power_of_2(max(tokens * tile_heads, fewest_rows)),
+            KV_HEADS=kv_heads,
+            DIM=head_dim,
+            COLUMNS=columns,
+            BLOCK_SIZE=BLOCK_SIZE,
+            STRIDE=kv_cache.stride(2),
+            num_stages=stages,
+            **options,
+        )
+        merged = partial, out, tiles, *out.stride()[:2], head_dim, columns
+        if partial is not None and invariant:
+            _join_segments[count, heads](*merged, BLOCK_SIZE, **options)
+        elif partial is not None:
+            _merge[count, heads](*merged[:3], splits, *merged[3:], SPLITS, **options)
+
+    if decodes := len(plan.decode_tiles) // 4:
+        splits = min(max(PROGRAMS // (decodes * kv_heads), 1), SPLITS)
+        if invariant:
+            splits = SEGMENTS.value if splits > 2 else 1
+        launch(plan.decode_tiles, 1, group, splits)
+    if len(plan.prefill_tiles):
+        launch(plan.prefill_tiles, Q_TILE, 1, 1)
+
+
+@triton.jit
+def _attend(
+    q: tl.tensor,
+    kv_cache: tl.tensor,
+    out: tl.tensor,
+    partial: tl.tensor,
+    tiles: tl.tensor,
+    block_tables: tl.tensor,
+    sinks: tl.tensor,
+    scale: tl.tensor,
+    q_row: tl.tensor,
+    q_head: tl.tensor,
+    out_row: tl.tensor,
+    out_head: tl.tensor,
+    WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    CAP: tl.constexpr,
+    INVARIANT: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> None:
+    """The tile's rows are its tokens, each with TILE_HEADS heads."""
+    tile, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    first_row, count = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1)
+    start, table = tl.load(tiles + 4 * tile + 2), block_tables + tl.load(tiles + 4 * tile + 3)
+    pdl_wait()
+    if count == 0:
+        return
+    tokens = tl.arange(0, ROWS) // TILE_HEADS
+    heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, ROWS) % TILE_HEADS
+    rows, columns = (first_row + tokens).to(tl.int64), tl.arange(0, COLUMNS)[None, :]
+    inside = (tokens < count)[:, None] & (columns < DIM)
+    queries = tl.load(q + (rows * q_row + heads * q_head)[:, None] + columns, inside, 0.0)
+
+    end, oldest = start + count, 0
+    if WINDOW > 0:
+        oldest = tl.maximum(start - WINDOW + 1, 0) // BLOCK_SIZE
+    blocks, segments = tl.cdiv(end, BLOCK_SIZE), 1
+    if INVARIANT:
+        if split >= _segments(blocks):
+            return
+        if partial is None:
+            segments = _segments(blocks)
+    own = kv_cache + (tl.program_id(1) * TILE_HEADS // GROUP) * (2 * STRIDE)
+
+    all_max = tl.full([ROWS], LOWEST, tl.float32)
+    all_total = tl.zeros([ROWS], tl.float32)
+    all_acc = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for step in range(segments):
+        segment = split + step
+        if INVARIANT:
+            low = tl.maximum(_segment_start(segment), oldest)
+            high = tl.where(segment + 1 < SEGMENTS, _segment_start(segment + 1), blocks)
+        else:
+            each = tl.cdiv(blocks - oldest, splits)
+            low = oldest + split * each
+            high = low + each
+        row_max = tl.full([ROWS], LOWEST, tl.float32)
+        total = tl.zeros([ROWS], tl.float32)
+        acc = tl.zeros([ROWS, COLUMNS], tl.float32)
+        if sinks is not None:  # a score with no value, which the first segment counts
+            sink = tl.load(sinks + heads, tokens < count, 0.0).to(tl.float32) * LOG2_E
+            row_max = tl.where(segment == 0, sink, row_max)
+            total += tl.where(segment == 0, 1.0, 0.0)
+        for number in range(low, tl.minimum(high, blocks)):
+            block = own + tl.load(table + number).to(tl.int64) * (KV_HEADS * 2 * STRIDE)
+            positions = number * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+            keys = load_block(block, positions < end, queries, DIM)
+            values = load_block(block + STRIDE, positions < end, queries, DIM)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
+            if CAP > 0:
+                scores = CAP * LOG2_E * (2 * tl.sigmoid(scores * (2 / (CAP * LOG2_E))) - 1)  # tanh
+            # Otherwise every row sees all of the block.
+            if WINDOW > 0 or (number + 1) * BLOCK_SIZE > start:
+                age = (start + tokens)[:, None] - positions[None, :]
+                seen = age >= 0
+                if CHUNKED:
+                    seen = seen & (age <= ((start + tokens) % WINDOW)[:, None])
+                elif WINDOW > 0:
+                    seen = seen & (age < WINDOW)
+                scores = tl.where(seen, scores, float("-inf"))
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+            total, row_max = total * rescale + tl.sum(weights, 1), new_max
+            acc = tl.dot(
+                weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee"
+            )
+        if INVARIANT:
+            all_max, all_total, all_acc = _join(all_max, all_total, all_acc, row_max, total, acc)
+        else:
+            all_max, all_total, all_acc = row_max, total, acc
+
+    if not INVARIANT:
+        all_total = tl.where(all_total == 0, 1.0, all_total)  # a split may have no keys
+        all_acc = all_acc / all_total[:, None]
+    elif partial is None:
+        all_acc *= tl.div_rn(1.0, all_total)[:, None]
+    if partial is None:
+        tl.store(out + (rows * out_row + heads * out_head)[:, None] + columns, all_acc, inside)
+    else:
+        result = partial + ((tile * KV_HEADS * GROUP + heads) * splits + split) * (2 * COLUMNS)
+        tl.store(result[:, None] + columns, all_acc, inside)
+        if INVARIANT:
+            tl.store(result + COLUMNS, all_max, tokens < count)
+            tl.store(result + COLUMNS + 1, all_total, tokens < count)
+        else:
+            tl.store(result + COLUMNS, all_max + tl.log2(all_total), tokens < count)
+
+
+@triton.jit
+def _segment_start(segment: tl.tensor) -> tl.tensor:
+    """In blocks. Segments grow, so that a fixed number of them suits any context."""
+    return 2 * segment * (segment + 1)
+
+
+@triton.jit
+def _segments(blocks: tl.tensor) -> tl.tensor:
+    return tl.sum((_segment_start(tl.arange(0, SEGMENTS)) < blocks).to(tl.int32), 0)
+
+
+@triton.jit
+def _join(
+    all_max: tl.tensor,
+    all_total: tl.tensor,
+    all_acc: tl.tensor,
+    row_max: tl.tensor,
+    total: tl.tensor,
+    acc: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    new_max = tl.maximum(all_max, row_max)
+    old, new = tl.exp2(all_max - new_max), tl.exp2(row_max - new_max)
+    return new_max, all_total * old + total * new, all_acc * old[:, None] + acc * new[:, None]
+
+
+@triton.jit
+def _join_segments(
+    partial: tl.tensor,
+    out: tl.tensor,
+    tiles: tl.tensor,
+    out_row: tl.tensor,
+    out_head: tl.tensor,
+    DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    tile, head = tiles + 4 * tl.program_id(0), tl.program_id(1)
+    row, count, position = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
+    pdl_wait()
+    if count == 0:
+        return
+    results = partial + (tl.program_id(0) * tl.num_programs(1) + head) * SEGMENTS * 2 * COLUMNS
+    columns = tl.arange(0, COLUMNS)[None, :]
+    row_max, total = tl.full([1], LOWEST, tl.float32), tl.zeros([1], tl.float32)
+    acc = tl.zeros([1, COLUMNS], tl.float32)
+    for segment in range(_segments(position // BLOCK_SIZE + 1)):
+        result = results + segment * 2 * COLUMNS
+        values, weight = tl.load(result + columns, columns < DIM, 0.0), result + tl.arange(0, 1)
+        own_max, own_total = tl.load(weight + COLUMNS), tl.load(weight + COLUMNS + 1)
+        row_max, total, acc = _join(row_max, total, acc, own_max, own_total, values)
+    acc *= tl.div_rn(1.0, total)[:, None]
+    tl.store(out + row * out_row + head * out_head + columns, acc, columns < DIM)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    partial: tl.tensor,
+    out: tl.tensor,
+    tiles: tl.tensor,
+    splits: tl.tensor,
+    out_row: tl.tensor,
+    out_head: tl.tensor,
+    DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    tile, head = tl.program_id(0), tl.program_id(1)
+    row, count = tl.load(tiles + 4 * tile).to(tl.int64), tl.load(tiles + 4 * tile + 1)
+    pdl_wait()
+    if count == 0:
+        return
+    each, columns = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
+    results = partial + ((tile * tl.num_programs(1) + head) * splits + each) * (2 * COLUMNS)
+    logs = tl.load(results + COLUMNS, each < splits, float("-inf"))
+    inside = (each < splits)[:, None] & (columns < DIM)[None, :]
+    values = tl.load(results[:, None] + columns[None, :], inside, 0.0)
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    acc = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + row * out_row + head * out_head + columns, acc, columns < DIM)

@@ -1,0 +1,196 @@
+"""The matmul for every format, experts included. A row's result does not depend on the others.
+
+The depth is cut into segments by the weight's shape alone. Each is summed from zero, and their sums
+are added in order: in one program or, where few rows would leave the GPU idle, in a second kernel.
+The weights are the left operand, which Hopper's tensor cores can take from registers.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentgate_models.ops.cuda.matmul.fp8 import round_rows
+from latentgate_models.ops.cuda.matmul.packing import TILE_K, Layout, Part, Tensors
+from latentgate_models.ops.cuda.matmul.routing import Routing, find_expert
+from latentgate_models.ops.cuda.matmul.unpacking import load_fields, load_runs, unpack
+from latentgate_models.ops.cuda.pdl import USE_PDL, pdl_wait
+
+PROGRAMS = 256  # that keep a large GPU's memory busy
+SHORTEST = 4  # tiles in a segment
+# Whether a product and a sum become one instruction may differ from one compilation to the next.
+OPTIONS = {"launch_pdl": USE_PDL, "enable_fp_fusion": False}
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+# All use one kind of tensor core instruction, and fit the 99 KB of the smallest cards.
+SMALL, MEDIUM, LARGE = Tile(16, 64, 4, 4), Tile(64, 64, 4, 3), Tile(128, 128, 8, 3)
+
+
+def matmul(
+    x: Tensor,
+    part: Part,
+    out: Tensor,
+    bias: Tensor | None = None,
+    add: bool = False,
+    routing: Routing | None = None,
+) -> None:
+    """With `routing`, `out` has a row for each pair, and `x` for each pair or each row."""
+    rows, layout, tensors, scales = len(out), part.layout, part.tensors, None
+    if part.order is not None and routing and part.order.ndim > 1:
+        x = x[:, None].expand(-1, rows // len(x), -1).flatten(0, 1)
+        x = x.gather(1, part.order[routing.chosen])
+    elif part.order is not None:
+        x = x.index_select(1, part.order)
+    if part.fp8_rows:
+        x, scales = round_rows(x)
+        tensors = tensors._replace(codes=tensors.codes.view(x.dtype))
+    experts = len(routing.sizes) if routing else 1
+    usual = rows / experts
+    tile = SMALL if usual <= SMALL.rows else MEDIUM if usual <= 2 * MEDIUM.rows else LARGE
+    tile_k, segments = TILE_K if layout.bits else TILE_K // 2, 1 if routing else _segments(layout)
+    splits = 1 if tile is LARGE else segments
+    partial = out.new_empty((splits, *out.shape), dtype=torch.float32) if splits > 1 else None
+    row_tiles = routing.tiles(tile.rows) if routing else triton.cdiv(rows, tile.rows)
+    grid = row_tiles, triton.cdiv(layout.width, tile.columns)
+    _matmul[*grid, splits](
+        *(x, tensors, partial, *(routing[1:] if routing else (None, None))),
+        *(scales, bias, out, rows, x.stride(0), out.stride(0)),
+        ADD=add,
+        LAYOUT=layout,
+        EXPERTS=experts,
+        PAIRS_A_ROW=rows // len(x),
+        SEGMENTS=segments // splits,
+        SEGMENT=triton.cdiv(layout.depth, segments * tile_k) * tile_k,
+        TILE_M=tile.rows,
+        TILE_N=tile.columns,
+        TILE_K=tile_k,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **OPTIONS,
+    )
+    if partial is not None:
+        ending = scales, bias, out, rows, out.stride(0), add
+        _add_segments[rows, triton.cdiv(layout.width, 512)](
+            partial, *ending, layout.width, splits, 512, **OPTIONS
+        )
+
+
+def _segments(layout: Layout) -> int:
+    tiles, segments = triton.cdiv(layout.depth, TILE_K), 1
+    while segments * layout.width < PROGRAMS * SMALL.columns:
+        if tiles % (2 * segments) or tiles < 2 * segments * SHORTEST:
+            break
+        segments *= 2
+    return segments
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul(
+    x: tl.tensor,
+    weight: Tensors,
+    partial: tl.tensor,
+    members: tl.tensor,
+    sizes: tl.tensor,
+    row_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    x_row: tl.tensor,
+    out_row: tl.tensor,
+    ADD: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    PAIRS_A_ROW: tl.constexpr,
+    SEGMENTS: tl.constexpr,  # of each program
+    SEGMENT: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    columns = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
+    stored = tl.minimum(columns, LAYOUT.width - 1).to(tl.int64)
+    pdl_wait()
+    if members is None:
+        targets = (tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)).to(tl.int64)
+        present = targets < rows
+    else:
+        expert, places = find_expert(sizes, EXPERTS, TILE_M)
+        if expert >= EXPERTS:
+            return
+        present = places < tl.load(sizes + expert)
+        targets = tl.load(members + expert * rows + places, present, 0).to(tl.int64)
+        stored += expert * LAYOUT.width
+    sources, steps = targets // PAIRS_A_ROW, tl.arange(0, TILE_K)[None, :]
+    inputs = x + sources[:, None] * x_row + steps
+    total = tl.zeros([TILE_N, TILE_M], tl.float32)
+    for segment in range(SEGMENTS):
+        sums = tl.zeros([TILE_N, TILE_M], tl.float32)
+        for tile in range(SEGMENT // TILE_K):
+            start = (tl.program_id(2) + segment) * SEGMENT + tile * TILE_K
+            right = tl.load(inputs + start, present[:, None] & (start + steps < LAYOUT.depth), 0.0)
+            if row_scales is None:
+                left = unpack(weight, stored, start, LAYOUT, TILE_K).to(right.dtype)
+                sums = tl.dot(left, right.T, sums, input_precision="ieee")
+            else:  # FP8 tensor cores add with few bits, so each tile starts from zero
+                left = load_fields(weight.codes, stored, start, LAYOUT, 8, TILE_K)
+                scale = load_runs(weight.scales, stored, start, LAYOUT, LAYOUT.block, TILE_K)
+                sums = tl.fma(tl.dot(left, right.T), scale.reshape(TILE_N, 1), sums)
+        total += sums
+    columns, targets = columns[:, None], targets[None, :]
+    kept = (columns < LAYOUT.width) & present[None, :]
+    if partial is None:
+        if row_scales is not None:
+            total *= tl.load(row_scales + sources, present, 0.0)[None, :]
+        _store(total, bias, out + targets * out_row, columns, kept, ADD)
+    else:
+        tl.store(
+            partial + (tl.program_id(2) * rows + targets) * LAYOUT.width + columns, total, kept
+        )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _add_segments(
+    partial: tl.tensor,
+    row_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    out_row: tl.tensor,
+    ADD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total = tl.zeros([TILE], tl.float32)
+    pdl_wait()
+    for segment in tl.static_range(SEGMENTS):
+        total += tl.load(partial + (segment * rows + row) * WIDTH + columns, columns < WIDTH, 0.0)
+    if row_scales is not None:
+        total *= tl.load(row_scales + row)
+    _store(total, bias, out + row * out_row, columns, columns < WIDTH, ADD)
+
+
+@triton.jit
+def _store(
+    total: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    columns: tl.tensor,
+    kept: tl.tensor,
+    ADD: tl.constexpr,
+) -> None:
+    if bias is not None:
+        total += tl.load(bias + tl.broadcast_to(columns, kept.shape), kept, 0.0).to(tl.float32)
+    if ADD:
+        total += tl.load(out + columns, kept, 0.0).to(tl.float32)
+    tl.store(out + columns, total, kept)
