@@ -45,7 +45,8 @@ def serve(settings: ServeSettings) -> None:
         transport = local = LocalTransport()
         connect = local.serve()
     with _workers_metrics() as registry:
-        server, listeners = _gateway(settings, transport, settings.model, settings.model, registry)
+        names = list(map(settings.served_name, settings.model))
+        server, listeners = _gateway(settings, transport, names, names, registry)
         give_up = partial(setattr, server, "should_exit", True)
         with Supervisor(settings, connect, give_up) as workers:
             server.run(listeners)
@@ -70,7 +71,7 @@ def worker(settings: WorkerSettings) -> None:
     logger.info("loading %s", settings.model)
     with short_of_memory(settings.model):
         engine = load_engine(settings.model, settings)
-    serve_engine(engine, settings.model, connect(), probes.attach)
+    serve_engine(engine, settings.served_name(settings.model), connect(), probes.attach)
 
 
 def _redis(url: SecretStr, password: SecretStr | None) -> Connect:

@@ -80,6 +80,12 @@ class EngineSettings(DeviceSettings):
     lora: Names = Field(
         [], description="NAME=PATH of an adapter; with several models, NAME=PATH=MODEL. Repeatable."
     )
+    served_model_name: Names = Field(
+        [], description="What clients call the model; with several models, NAME=MODEL. Repeatable."
+    )
+    chat_template: Names = Field(
+        [], description="A Jinja file to use instead; with several models, FILE=MODEL. Repeatable."
+    )
     generation_config: JsonObject = Field(
         {},
         description='JSON that overrides generation_config.json; {"MODEL": {...}} for one model.',
@@ -96,6 +102,22 @@ class EngineSettings(DeviceSettings):
         """Name -> path, of the adapters for `model`."""
         entries = (entry.split("=") for entry in self.lora)
         return {name: path for name, path, *base in entries if base in ([], [model])}
+
+    def served_name(self, model: str) -> str:
+        return _value_for(model, self.served_model_name) or model
+
+    def template_file(self, model: str) -> str | None:
+        return _value_for(model, self.chat_template)
+
+    def _check_names(self, models: list[str]) -> None:
+        for field, value in ("served_model_name", "NAME"), ("chat_template", "FILE"):
+            flag, entries = f"--{field.replace('_', '-')}", getattr(self, field)
+            each = [_values_for(model, entries) for model in models]
+            if any(len(values) > 1 or "" in values for values in each):
+                raise ValueError(f"a model takes one {flag}, as {value} or {value}=MODEL")
+        names = [name for m in models for name in (self.served_name(m), *self.adapters(m))]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"{repeated[0]!r} is the name of two models or adapters")
 
     def overrides(self, model: str, other_kinds: Collection[str]) -> dict[str, Any]:
         """What `generation_config` says for `model`.
@@ -190,6 +212,11 @@ class WorkerSettings(EngineSettings, NodeSettings):
     redis_url: SecretStr = Field(description="The gateways' Redis.")
     model: str = Field(description="OWNER/NAME[:Q4_K_M][@REVISION], a folder, GGUF file or `demo`.")
 
+    @model_validator(mode="after")
+    def _one_name_and_template(self) -> Self:
+        self._check_names([self.model])
+        return self
+
 
 class ServeSettings(HttpSettings, EngineSettings):
     heading = "Models"
@@ -208,6 +235,28 @@ class ServeSettings(HttpSettings, EngineSettings):
         if sorted(names) != sorted(entry.partition("=")[0] for entry in self.lora):
             raise ValueError(f"write each --lora as NAME=PATH=MODEL, with MODEL among {self.model}")
         return self
+
+    @model_validator(mode="after")
+    def _each_name_and_template_has_one_model(self) -> Self:
+        models = list(dict.fromkeys(self.model))
+        for flag, entries in (
+            ("--served-model-name as NAME", self.served_model_name),
+            ("--chat-template as FILE", self.chat_template),
+        ):
+            if any(sum(len(_values_for(m, [entry])) for m in models) != 1 for entry in entries):
+                raise ValueError(f"write each {flag}=MODEL, with MODEL among {models}")
+        self._check_names(models)
+        return self
+
+
+def _values_for(model: str, entries: list[str]) -> list[str]:
+    """An entry is VALUE, or VALUE=MODEL."""
+    parts = (entry.partition("=") for entry in entries)
+    return [value for value, _, named in parts if named in ("", model)]
+
+
+def _value_for(model: str, entries: list[str]) -> str | None:
+    return next(iter(_values_for(model, entries)), None)
 
 
 def _is_loopback(host: str) -> bool:

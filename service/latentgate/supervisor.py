@@ -169,7 +169,12 @@ def _run_worker(
         report.send(str(error))
         sys.exit(1)
     with suppress(SystemExit):
-        serve_engine(engine, placement.model, connect(), partial(_start_reporting, report))
+        serve_engine(
+            engine,
+            settings.served_name(placement.model),
+            connect(),
+            partial(_start_reporting, report),
+        )
     atexit.register(os._exit, 0)  # tearing Triton down would only print warnings of leaks
 
 

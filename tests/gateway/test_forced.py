@@ -47,11 +47,11 @@ class Model:
     def messages(self, *pieces, **options):
         return [{"role": "user", "content": self.say(*pieces, **options)}]
 
-    def complete(self, *pieces, **options):
+    def complete(self, *pieces, then=None, **options):
         """The whole reply's choice, having checked that the stream says the same."""
         options = {
             "model": self.name,
-            "prompt": self.say(*pieces) + CUE,
+            "prompt": self.say(*pieces, then=then) + CUE,
             "max_tokens": 50,
         } | options
         [whole] = self.server.openai.completions.create(**options).choices
@@ -417,7 +417,6 @@ def test_messages_as_clients_write_them(model):
             "only text",
         ),
         ({"messages": [{"role": "user"}] * 20_001}, "messages", "at most 20000"),
-        ({"prompt_logprobs": 0}, "prompt_logprobs", "echo"),
         ({"echo": True}, "echo", "/v1/completions"),
         ({"guided_regex": "a+"}, "guided_regex", "response_format"),
         ({"web_search_options": {}}, "web_search_options", "not supported"),

@@ -94,6 +94,29 @@ def test_echo_scores_every_prompt_token_on_a_warm_cache(server):
     assert all(map(text.startswith, logprobs.tokens, logprobs.text_offset))
 
 
+def test_prompt_logprobs_rank_every_prompt_token(server, chat):
+    more = {"extra_body": {"prompt_logprobs": 2, "return_token_ids": True}, "max_tokens": 1}
+    chat()  # warms the prefix cache
+    reply = chat(**more)
+    prompt, (first, *scores) = reply.prompt_token_ids, reply.prompt_logprobs
+    expected = oracle(SMOL)(torch.tensor([prompt[:-1]])).logits[0].log_softmax(-1)
+    assert first is None
+    for token, ours, theirs in zip(prompt[1:], scores, expected, strict=True):
+        ranks = {token: None} | dict(zip(theirs.topk(2).indices.tolist(), (1, 2), strict=True))
+        assert {int(each): it["rank"] for each, it in ours.items()} == ranks
+        for each, it in ours.items():
+            assert it["logprob"] == pytest.approx(theirs[int(each)].item(), abs=1e-3)
+    assert next(iter(chat(**more, stream=True))).prompt_logprobs == reply.prompt_logprobs
+    [choice] = server.openai.completions.create(model=SMOL, prompt=prompt, **more).choices
+    assert (choice.prompt_logprobs, choice.logprobs) == (reply.prompt_logprobs, None)
+
+
+def test_a_continued_message_goes_on_where_it_ends(chat):
+    begun = {"role": "assistant", "content": "The capital of France is"}
+    reply = chat([*QUESTION, begun], temperature=0, extra_body={"continue_final_message": True})
+    assert reply.choices[0].message.content.startswith(" Paris")
+
+
 def test_a_special_token_stops_a_completion_or_else_takes_no_room(server):
     prompt = "<|im_start|>user\nSay hi.<|im_end|>\n"
     options = {"model": SMOL, "prompt": prompt, "temperature": 0, "max_tokens": 6}

@@ -37,7 +37,9 @@ class Model:
         core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         core.decoder = decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
-        trainer = trainers.BpeTrainer(vocab_size=400, initial_alphabet=alphabet, max_token_length=4)
+        trainer = trainers.BpeTrainer(
+            vocab_size=400, initial_alphabet=alphabet, max_token_length=4, show_progress=False
+        )
         core.train_from_iterator(MARKER.sub("", template).split("%"), trainer)
         self.ends = [end for end in ENDS if end in template or end == "</s>"]
         core.add_special_tokens(self.ends + ([] if spelled else sorted(MARKER.findall(template))))

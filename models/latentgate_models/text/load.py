@@ -54,10 +54,12 @@ def load_text_engine(
     speculate: bool = True,
     draft: Path | None = None,
     generation_config: Mapping[str, Any] = {},
+    chat_template: str | None = None,
 ) -> Engine[Any]:
     torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
     with _one_line(folder):
-        loader = _Loader(_Checkpoint(folder, generation_config), ops, limits, speculate)
+        checkpoint = _Checkpoint(folder, generation_config, chat_template)
+        loader = _Loader(checkpoint, ops, limits, speculate)
         small = _Checkpoint(draft, None) if draft else None
         for each in filter(None, [folder, draft]):
             _check_weight_files(each, loras.values())
@@ -96,7 +98,9 @@ def _check_weight_files(folder: Path, adapters: Collection[Path]) -> None:
 
 
 class _Checkpoint:
-    def __init__(self, folder: Path, overrides: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, folder: Path, overrides: Mapping[str, Any] | None, chat_template: str | None = None
+    ) -> None:
         """A draft model's `overrides` are `None`: its generation config plays no part."""
         self.folder = folder
         self.config = read_config(folder)
@@ -114,7 +118,7 @@ class _Checkpoint:
         listed = [token for end in ends for token in (end if isinstance(end, list) else [end])]
         if not hasattr(text, "vocab_size"):
             raise LoadError(f"{folder} holds a {kind}, which is no text model")
-        self.vocabulary = Vocabulary(folder, text.vocab_size, listed)
+        self.vocabulary = Vocabulary(folder, text.vocab_size, listed, chat_template)
 
 
 class _Weights(NamedTuple):

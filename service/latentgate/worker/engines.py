@@ -9,7 +9,7 @@ from msgspec import structs
 
 from latentgate.settings import EngineSettings
 from latentgate_models.cgroup import usable_cores
-from latentgate_models.contract import Engine, LoadError
+from latentgate_models.contract import Engine, LoadError, first_line
 from latentgate_models.contract.image import ImageRequest
 from latentgate_models.loader.gguf.names import is_gguf
 from latentgate_models.loader.hub import commit_of, locate
@@ -25,11 +25,30 @@ IMAGE_KEYS = {*ImageRequest.__struct_fields__, "max_sequence_length"}  # of a ge
 def load_engine(model: str, settings: EngineSettings, memory_fraction: float = 1.0) -> Engine[Any]:
     """`memory_fraction` is how much of a GPU's memory this model may take."""
     loras = {name: locate(path) for name, path in settings.adapters(model).items()}
+    template = _read_template(settings.template_file(model))
     folder = locate(model, partial(_check_configs, model, settings))
-    load = _load_image if _is_image(model, folder) else _load_text
+    if template and (_is_image(model, folder) or is_pooling(folder)):
+        raise LoadError(f"--chat-template is for models that write text, and {model} is none")
+    load = _load_image if _is_image(model, folder) else partial(_load_text, chat_template=template)
     engine = load(folder, settings, loras, _overrides(model, settings, folder), memory_fraction)
     engine.info = structs.replace(engine.info, revision=commit_of(folder))
     return engine
+
+
+def _read_template(file: str | None) -> str | None:
+    if file is None:
+        return None
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    try:
+        source = Path(file).expanduser().read_text("utf-8-sig")
+        _compile_jinja_template(source)
+    except (OSError, UnicodeError, TemplateSyntaxError) as error:
+        raise LoadError(f"--chat-template {file[:200]} did not load: {first_line(error)}") from None
+    if "messages" not in source:
+        raise LoadError(f"--chat-template {file} never reads `messages`, so it is no chat template")
+    return source
 
 
 def _is_image(model: str, folder: Path) -> bool:
@@ -132,6 +151,7 @@ def _load_text(
     loras: dict[str, Path],
     overrides: dict[str, Any],
     memory_fraction: float,
+    chat_template: str | None,
 ) -> Engine[Any]:
     from latentgate_models.text.limits import Limits
     from latentgate_models.text.load import check_text_configs, load_text_engine
@@ -151,4 +171,6 @@ def _load_text(
             raise LoadError("an embedding or reranking model takes no --lora: merge the adapter")
         return load_pooling_engine(folder, ops, limits)
     draft = locate(settings.draft_model, check_text_configs) if settings.draft_model else None
-    return load_text_engine(folder, ops, limits, loras, settings.speculate, draft, overrides)
+    return load_text_engine(
+        folder, ops, limits, loras, settings.speculate, draft, overrides, chat_template
+    )

@@ -71,6 +71,8 @@ class DiffusionEngine:
         tools = any(isinstance(prompt, Chat) and prompt.tools for prompt in request.prompts)
         asked = {
             "response_format": request.json_schema is not None,
+            "structured_outputs": request.grammar,
+            "prompt_logprobs": request.prompt_logprobs is not None,
             "tools": tools and request.tool_choice.mode != "none",
             "logprobs": request.logprobs is not None,
             "min_tokens": request.min_tokens,

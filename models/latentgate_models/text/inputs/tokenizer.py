@@ -11,9 +11,12 @@ from latentgate_models.loader.checkpoint import read_tokenizer
 
 
 class Vocabulary:
-    def __init__(self, folder: Path, size: int, ends: Iterable[int | None]) -> None:
+    def __init__(
+        self, folder: Path, size: int, ends: Iterable[int | None], chat_template: str | None = None
+    ) -> None:
         """`size` is the number of logits, and `ends` the checkpoint's end tokens."""
         tokenizer = read_tokenizer(folder)
+        tokenizer.chat_template = chat_template or tokenizer.chat_template
         added = tokenizer.added_tokens_decoder
         if len(tokenizer) <= len(added) + 1:  # transformers made one up
             raise LoadError(f"{folder} has no tokenizer files")

@@ -12,19 +12,23 @@ from latentgate.gateway.api.text import unsupported as unsupported_fields
 from latentgate.gateway.api.text.body import EXAMPLE_MODEL, Count, TextBody
 from latentgate.gateway.api.text.formatting import (
     Envelope,
+    PromptFields,
     by_choice,
     call_id,
     closing_frames,
     envelope,
+    prompt_fields,
+    token_ids,
     token_text,
 )
-from latentgate.gateway.api.text.messages import Conversation, Message, NamedTool
+from latentgate.gateway.api.text.messages import AllowedTools, Conversation, Message, NamedTool
 from latentgate.gateway.formatter import Frame, ResponseFormatter
 from latentgate.gateway.json import Items, JsonRoute
 from latentgate.gateway.submit import OTHER_RESPONSES, TenantSubmitter
 from latentgate_models.contract import Done, Event, Job, RequestError, Started
 from latentgate_models.contract.text import (
     Delta,
+    Echo,
     FinishReason,
     Logprob,
     TextRequest,
@@ -66,16 +70,25 @@ class ChatBody(TextBody, Conversation):
         )
 
     def _tool_choice(self) -> ToolChoice:
-        choice, names = self.tool_choice, [tool.function.name for tool in self.tools]
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
         if isinstance(choice, NamedTool):
-            if choice.function.name not in names:
-                raise RequestError(
-                    f"`tool_choice` must name one of `tools`: {names}.", "tool_choice"
-                )
-            return ToolChoice("required", choice.function.name, parallel=False)
-        if choice == "required" and not names:
+            wanted = ToolChoice("required", self._name(choice), parallel=False)
+        elif isinstance(choice, AllowedTools):
+            subset = choice.allowed_tools
+            wanted = ToolChoice(subset.mode, None, parallel, list(map(self._name, subset.tools)))
+        else:
+            wanted = ToolChoice(choice, parallel=parallel)
+        if wanted.mode == "required" and (not self.tools or wanted.allowed == []):
             raise RequestError("`tool_choice: required` needs `tools`.", "tool_choice")
-        return ToolChoice(choice, parallel=self.parallel_tool_calls)
+        if wanted.mode == "required" and self.continue_final_message:
+            message = "A call cannot be required of a message that is continued."
+            raise RequestError(message, "tool_choice")
+        return wanted
+
+    def _name(self, chosen: NamedTool) -> str:
+        if chosen.function.name not in (names := [tool.function.name for tool in self.tools]):
+            raise RequestError(f"`tool_choice` must name one of `tools`: {names}.", "tool_choice")
+        return chosen.function.name
 
 
 class TokenLogprob(TypedDict):
@@ -114,9 +127,10 @@ class ChatChoice(TypedDict):
     delta: NotRequired[ResponseMessage]
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason | None
+    token_ids: NotRequired[list[int]]
 
 
-class ChatCompletion(Envelope):
+class ChatCompletion(Envelope, PromptFields):
     choices: list[ChatChoice]
 
 
@@ -124,27 +138,32 @@ class ChatFormatter(ResponseFormatter, tag="chat"):
     include_usage: bool = False
 
     def frames(self, job: Job, event: Event) -> Iterator[Frame]:
-        kind = "chat.completion.chunk"
-        if isinstance(event, Started):
-            for index in range(cast(TextRequest, job.request).n):
-                opening = _chat_choice(index, []) | {"delta": {"role": "assistant", "content": ""}}
-                yield Frame(envelope(job, kind, [opening]))
+        kind, request = "chat.completion.chunk", cast(TextRequest, job.request)
+        # The first chunk holds the prompt's fields, so it waits for them.
+        echoes = request.return_token_ids or request.prompt_logprobs is not None
+        if isinstance(event, Echo if echoes else Started):
+            for index in [event.choice] if isinstance(event, Echo) else range(request.n):
+                opening = _chat_choice(job, index, [])
+                opening["delta"] = {"role": "assistant", "content": ""}
+                yield Frame({**envelope(job, kind, [opening]), **prompt_fields(job, [event])})
         elif isinstance(event, Delta):
-            if (delta := _message(job, [event])) or event.logprob or event.finish:
-                choice = _chat_choice(event.choice, [event]) | {"delta": delta}
+            delta = _message(job, [event])
+            if delta or event.logprob or event.finish or request.return_token_ids:
+                choice = _chat_choice(job, event.choice, [event]) | {"delta": delta}
                 yield Frame(envelope(job, kind, [choice]))
         elif isinstance(event, Done):
             yield from closing_frames(job, kind, event, self.include_usage)
 
     def full_body(self, job: Job, log: Sequence[Event]) -> object:
         choices = []
-        for index, deltas in by_choice(log):
+        for index, events in by_choice(log):
+            deltas = [event for event in events if isinstance(event, Delta)]
             message = _message(job, deltas)
             for call in message.get("tool_calls", []):
                 del call["index"]
             blank = {"role": "assistant", "content": None if "tool_calls" in message else ""}
-            choices.append(_chat_choice(index, deltas) | {"message": blank | message})
-        return envelope(job, "chat.completion", choices, log[-1])
+            choices.append(_chat_choice(job, index, deltas) | {"message": blank | message})
+        return {**envelope(job, "chat.completion", choices, log[-1]), **prompt_fields(job, log)}
 
 
 @router.post("/v1/chat/completions", response_model=ChatCompletion, responses=OTHER_RESPONSES)
@@ -187,10 +206,11 @@ def _scored(logprob: Logprob) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(entry))
 
 
-def _chat_choice(index: int, deltas: Sequence[Delta]) -> dict[str, object]:
+def _chat_choice(job: Job, index: int, deltas: Sequence[Delta]) -> dict[str, object]:
     content = [_scored(delta.logprob) for delta in deltas if delta.logprob]
     return {
         "index": index,
         "logprobs": {"content": content} if content else None,
         "finish_reason": deltas[-1].finish if deltas else None,
+        **token_ids(job, deltas),
     }

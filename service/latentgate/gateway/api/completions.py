@@ -1,7 +1,7 @@
 """`/v1/completions`: its request body, its response formatter and its route."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NotRequired, cast
 
 from fastapi import APIRouter, Response
 from pydantic import ConfigDict, Field
@@ -18,9 +18,12 @@ from latentgate.gateway.api.text.body import (
 )
 from latentgate.gateway.api.text.formatting import (
     Envelope,
+    PromptFields,
     by_choice,
     closing_frames,
     envelope,
+    prompt_fields,
+    token_ids,
     token_text,
 )
 from latentgate.gateway.formatter import Frame, ResponseFormatter
@@ -74,11 +77,12 @@ class CompletionLogprobs(TypedDict):
     text_offset: list[int]
 
 
-class CompletionChoice(TypedDict):
+class CompletionChoice(PromptFields):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: FinishReason | None
+    token_ids: NotRequired[list[int]]
 
 
 class Completion(Envelope):
@@ -90,14 +94,14 @@ class CompletionFormatter(ResponseFormatter, tag="completion"):
 
     def frames(self, job: Job, event: Event) -> Iterator[Frame]:
         if isinstance(event, Delta | Echo):
-            choice = _completion_choice(event.choice, [event])
-            if choice["text"] or choice["logprobs"] or choice["finish_reason"]:
+            choice = _completion_choice(job, event.choice, [event])
+            if any(value for name, value in choice.items() if name != "index"):
                 yield Frame(envelope(job, "text_completion", [choice]))
         elif isinstance(event, Done):
             yield from closing_frames(job, "text_completion", event, self.include_usage)
 
     def full_body(self, job: Job, log: Sequence[Event]) -> object:
-        choices = [_completion_choice(index, events) for index, events in by_choice(log)]
+        choices = [_completion_choice(job, index, events) for index, events in by_choice(log)]
         for choice in choices:
             if logprobs := choice["logprobs"]:  # a stop string's tokens were cut from the text
                 end = len(choice["text"])
@@ -112,7 +116,7 @@ async def complete(submitter: TenantSubmitter, body: CompletionBody) -> Response
     return await submitter.submit("cmpl", body, body.request(), formatter)
 
 
-def _completion_choice(index: int, events: Sequence[Delta | Echo]) -> CompletionChoice:
+def _completion_choice(job: Job, index: int, events: Sequence[Delta | Echo]) -> CompletionChoice:
     text, finish = "", None
     scored: list[Logprob] = []
     for event in events:
@@ -123,7 +127,8 @@ def _completion_choice(index: int, events: Sequence[Delta | Echo]) -> Completion
             scored += [event.logprob] if event.logprob else []
             finish = event.finish
     logprobs = _completion_logprobs(scored) if scored else None
-    return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish}
+    choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish}
+    return cast(CompletionChoice, choice | prompt_fields(job, events) | token_ids(job, events))
 
 
 def _completion_logprobs(scored: list[Logprob]) -> CompletionLogprobs:

@@ -1,17 +1,20 @@
 """The request fields that text endpoints share, and the engine request that they become."""
 
 from hashlib import sha256
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field, StrictInt
 
-from latentgate.gateway.api.text import unsupported as unsupported_fields
-from latentgate.gateway.api.text.messages import Schema
+from latentgate.gateway.api.text.structured_outputs import (
+    ResponseFormat,
+    StructuredOutputs,
+    required_form,
+)
 from latentgate.gateway.json import Body, Items
 from latentgate.gateway.submit import GenerationBody
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import (
-    Json,
+    Grammar,
     Prompt,
     Sampling,
     TextRequest,
@@ -45,27 +48,6 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class NamedSchema(Body):
-    unsupported = unsupported_fields.NAMED_SCHEMA
-
-    schema_: Schema | None = Field(None, alias="schema")
-
-
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-    schema_: Schema | None = Field(None, alias="schema", description="llama.cpp's spelling.")
-
-    def required(self) -> Json | None:
-        if self.type == "text":
-            return None
-        if self.json_schema and self.json_schema.schema_ is not None:
-            return self.json_schema.schema_
-        if self.schema_ is None and self.type == "json_schema" and not self.json_schema:
-            raise RequestError("Give the schema in `json_schema.schema`.", "response_format")
-        return {"type": "object"} if self.schema_ is None else self.schema_
-
-
 class TextBody(GenerationBody):
     """Sampling fields that are left out follow the checkpoint's generation config."""
 
@@ -92,6 +74,14 @@ class TextBody(GenerationBody):
         None, ge=1, le=1024, description="For diffusion models: passes over each block."
     )
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    truncate_prompt_tokens: int | None = Field(
+        None, ge=-1, lt=2**31, description="Keeps a prompt's last tokens; -1 keeps all that fit."
+    )
+    prompt_logprobs: int | None = Field(
+        None, ge=0, le=20, description="Scores the prompt's tokens, with so many alternatives."
+    )
+    return_token_ids: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     cache_salt: Salt = Field(
         "", description="Only requests with the same salt share a prefix cache."
@@ -119,6 +109,10 @@ class TextBody(GenerationBody):
         if self.repeat_last_n != -1 and any(penalties):
             message = "`repeat_last_n` is not supported: penalties have no window, so use -1."
             raise RequestError(message, "repeat_last_n")
+        if self.truncate_prompt_tokens == 0:
+            message = "`truncate_prompt_tokens` is at least 1, or -1 for all that fit."
+            raise RequestError(message, "truncate_prompt_tokens")
+        form = required_form(self.response_format, self.structured_outputs)
         sampling = Sampling(
             self.temperature,
             self.top_p,
@@ -138,7 +132,11 @@ class TextBody(GenerationBody):
             [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop],
             self.stop_token_ids,
             self.ignore_eos,
-            json_schema=self.response_format.required() if self.response_format else None,
+            json_schema=form if isinstance(form, dict) else None,
+            grammar=form if isinstance(form, Grammar) else None,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            prompt_logprobs=self.prompt_logprobs,
+            return_token_ids=self.return_token_ids,
             num_inference_steps=self.num_inference_steps,
             cache_salt=self._salt_digest(),
             **more,

@@ -2,18 +2,15 @@
 each choice, so streamed and unstreamed text cannot differ."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
-from typing import Any, NotRequired
+from typing import Any, NotRequired, cast
 
 from typing_extensions import TypedDict
 
 from latentgate.gateway.formatter import Frame
 from latentgate_models.contract import Done, Event, Job
-from latentgate_models.contract.text import (
-    Delta,
-    Echo,
-)
+from latentgate_models.contract.text import Delta, Echo, Json, RankedToken, TextRequest
 
 
 class PromptDetails(TypedDict):
@@ -25,6 +22,17 @@ class Usage(TypedDict):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+
+
+class RankedLogprob(TypedDict):
+    logprob: float
+    rank: int | None
+    decoded_token: str
+
+
+class PromptFields(TypedDict, total=False):
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[str, RankedLogprob] | None]
 
 
 class Envelope(TypedDict):
@@ -43,7 +51,33 @@ def by_choice(log: Sequence[Event]) -> list[tuple[int, list[Any]]]:
     return sorted(choices.items())
 
 
-def envelope(job: Job, kind: str, choices: Sequence[object], last: Event | None = None) -> object:
+def prompt_fields(job: Job, events: Iterable[Event]) -> PromptFields:
+    """vLLM's fields for the prompt of the first `Echo`, where they were asked for."""
+    request, fields = cast(TextRequest, job.request), PromptFields()
+    if echo := next((event for event in events if isinstance(event, Echo)), None):
+        if request.return_token_ids:
+            fields["prompt_token_ids"] = echo.tokens
+        if request.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [None, *map(_ranked, echo.ranked)]
+    return fields
+
+
+def _ranked(tokens: list[RankedToken]) -> dict[str, RankedLogprob]:
+    return {
+        str(each.token): RankedLogprob(
+            logprob=each.logprob, rank=each.rank, decoded_token=token_text(each.piece)
+        )
+        for each in tokens
+    }
+
+
+def token_ids(job: Job, events: Iterable[Event]) -> dict[str, list[int]]:
+    if not cast(TextRequest, job.request).return_token_ids:
+        return {}
+    return {"token_ids": [e.token for e in events if isinstance(e, Delta) and e.token is not None]}
+
+
+def envelope(job: Job, kind: str, choices: Sequence[object], last: Event | None = None) -> Json:
     body: Envelope = {"id": job.id, "object": kind, "created": job.created, "model": job.model}
     if isinstance(last, Done):
         body["usage"] = Usage(

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, field
 from latentgate.gateway.api.text import unsupported as unsupported_fields
 from latentgate.gateway.json import Body, Items
 from latentgate.gateway.json_limits import parse_embedded
+from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import Chat, Json
 
 MAX_SCHEMA_BYTES = 256 << 10
@@ -59,6 +60,16 @@ class FunctionName(Body):
 class NamedTool(Body):
     type: Literal["function"] = "function"
     function: FunctionName
+
+
+class ToolSubset(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedTool] = Field(max_length=128)
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
 
 
 class Call(Body):
@@ -121,10 +132,13 @@ class Conversation(Body):
 
     messages: Items[Message] = []
     tools: Items[Tool] = Field([], max_length=128)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     reasoning_effort: str | None = Field(None, description="`none` turns a model's thinking off.")
     reasoning: Reasoning = Field(default_factory=Reasoning, description="SGLang's spelling.")
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = Field(
+        None, description="By default, unless `continue_final_message` is set."
+    )
+    continue_final_message: bool = Field(False, description="The reply is more of that message.")
     chat_template_kwargs: Json = Field({}, description="Variables for the chat template.")
 
     @field_validator("messages", mode="before")
@@ -140,6 +154,13 @@ class Conversation(Body):
         return messages
 
     def chat(self) -> Chat:
+        if continues := self.continue_final_message:
+            if self.add_generation_prompt:
+                message = "Set only one of `continue_final_message` and `add_generation_prompt`."
+                raise RequestError(message, "continue_final_message")
+            if self.messages[-1].tool_calls:
+                message = "A message with `tool_calls` cannot be continued: send their results."
+                raise RequestError(message, "continue_final_message")
         thinking: Json = {}
         if effort := self.reasoning_effort or self.reasoning.effort:
             thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
@@ -150,5 +171,6 @@ class Conversation(Body):
             [message.for_template() for message in self.messages],
             [tool.model_dump(exclude_none=True) for tool in tools],
             thinking | self.chat_template_kwargs,
-            self.add_generation_prompt,
+            not continues and self.add_generation_prompt is not False,
+            continues,
         )

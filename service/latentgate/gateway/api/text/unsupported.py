@@ -1,32 +1,28 @@
 """Text fields of OpenAI, vLLM, SGLang and llama.cpp that get a 400, and what to use instead.
 
 A field is absent if we honour it, if it cannot change a result (`user`, `cache_prompt`), or if it
-only tunes one that is here (`mirostat_tau`, `truncation_side`).
+only tunes one that is here (`mirostat_tau`).
 """
 
 from latentgate.gateway.json import refuse
 
 LEAVE_OUT = "leave it out"
+USE_CONTINUE = "end with an assistant's message, and set `continue_final_message`"
 USE_TOOLS = "use `tools` and `tool_choice`"
 
 TEMPLATE = {
     **refuse("use `chat_template_kwargs`, or /v1/completions", "chat_template task"),
     **refuse("put their text in a message", "documents"),
-    **refuse(
-        "render the messages with /tokenize, and send its `prompt` and your own ending to "
-        "/v1/completions",
-        "continue_final_message generation_prompt",
-    ),
-    **refuse("shorten the prompt; /tokenize counts its tokens", "truncate_prompt_tokens"),
+    **refuse(USE_CONTINUE, "generation_prompt"),
     **refuse(USE_TOOLS, "functions", function_call=["none", "auto"]),
 }
 
 COMPLETION = {
     **TEMPLATE,
     **refuse(
-        "use `response_format`",
+        "use `response_format` or `structured_outputs`",
         "guided_regex guided_choice guided_grammar guided_whitespace_pattern structural_tag "
-        "structured_outputs grammar regex ebnf",
+        "grammar regex ebnf",
         guided_json=[""],  # an empty schema still asks for JSON
         json_schema=[""],
     ),
@@ -56,12 +52,13 @@ COMPLETION = {
         skip_special_tokens=[True],
     ),
     **refuse("use `logprobs`", "n_probs post_sampling_probs logprob_token_ids"),
-    **refuse("use `echo` with `logprobs` on /v1/completions", prompt_logprobs=[]),
     **refuse(
-        "use /tokenize",
-        "return_token_ids return_tokens return_tokens_as_token_ids return_prompt_token_ids "
-        "return_prompt_text return_input_ids_in_sglext return_output_ids_in_sglext",
+        "use `return_token_ids`",
+        "return_tokens return_tokens_as_token_ids return_prompt_token_ids "
+        "return_input_ids_in_sglext return_output_ids_in_sglext",
     ),
+    **refuse("use /tokenize", "return_prompt_text"),
+    **refuse("only a prompt's start is ever cut", truncation_side=["left"]),
     **refuse(
         "use `reasoning_effort` and `max_tokens`",
         thinking_token_budget=[-1],
@@ -95,6 +92,7 @@ CHAT = COMPLETION | refuse("use /v1/completions", "echo suffix add_special_token
 
 TOKENIZE = {
     **TEMPLATE,
+    **refuse("cut the list of tokens yourself", "truncate_prompt_tokens"),
     **refuse("send each token to /detokenize", "return_token_strs with_pieces"),
     **refuse("use `messages`, in which special tokens stay text", parse_special=[True]),
 }
@@ -104,7 +102,7 @@ DETOKENIZE = refuse("leave the special tokens out of `tokens`", "skip_special_to
 MESSAGE = {
     **refuse("use `tool_calls`", "function_call"),
     **refuse("use the request's own `tools`", "tools"),
-    **refuse("use /v1/completions to continue a text", "prefix"),
+    **refuse(USE_CONTINUE, "prefix"),
     **refuse(LEAVE_OUT, "audio task"),
 }
 
@@ -117,6 +115,12 @@ PART = refuse(
 TOOL = refuse("send only the tools that the model should see", "defer_loading")
 
 REASONING = refuse("use `effort` and the request's `max_tokens`", "max_tokens exclude")
+
+STRUCTURED_OUTPUTS = {
+    **refuse(USE_TOOLS, "structural_tag"),
+    **refuse("JSON has one space after each comma and colon", "whitespace_pattern"),
+    **refuse("set `additionalProperties` in the schema", "disable_additional_properties"),
+}
 
 # A schema that is written one level too high would constrain nothing.
 NAMED_SCHEMA = refuse(
