@@ -1,5 +1,6 @@
 """Small random-weight pipelines of each family, saved in the real layout."""
 
+import inspect
 import string
 
 import diffusers as d
@@ -41,26 +42,40 @@ def t5():
     return t.T5EncoderModel(config)
 
 
-def qwen_tokenizer():
+def qwen_tokenizer(chat_template=CHAT, **options):
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    core.add_special_tokens(["<|vision_start|>", "<|vision_end|>", "<|image_pad|>"])
     return t.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<|endoftext|>", chat_template=CHAT
+        tokenizer_object=core, pad_token="<|endoftext|>", chat_template=chat_template, **options
     )
 
 
-def vae(kind=d.AutoencoderKL, **options):
+def decoder(layers, width=8, heads=1):
+    """The sizes of a language model over `qwen_tokenizer`."""
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": width,
+        "head_dim": width // heads,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 1,
+        "vocab_size": 264,
+        "initializer_range": (2 / width) ** 0.5,
+    }
+
+
+def vae(kind=d.AutoencoderKL, levels=2, **options):
     return kind(
-        down_block_types=("DownEncoderBlock2D",) * 2,
-        up_block_types=("UpDecoderBlock2D",) * 2,
-        block_out_channels=(8, 8),
+        down_block_types=("DownEncoderBlock2D",) * levels,
+        up_block_types=("UpDecoderBlock2D",) * levels,
+        block_out_channels=(8,) * levels,
         layers_per_block=1,
         norm_num_groups=2,
-        latent_channels=4,
-        **options,
+        **{"latent_channels": 4} | options,
     )
 
 
@@ -90,7 +105,7 @@ def sd3(version=3.5):
     )
 
 
-def flux(dev):
+def flux(dev, kind=d.FluxPipeline, levels=2):
     transformer = d.FluxTransformer2DModel(
         **FLUX,
         joint_attention_dim=40,
@@ -98,31 +113,124 @@ def flux(dev):
         axes_dims_rope=(4, 6, 6),
         guidance_embeds=dev,
     )
-    return d.FluxPipeline(
+    return kind(
         d.FlowMatchEulerDiscreteScheduler(shift=3.0 if dev else 1.0, use_dynamic_shifting=dev),
-        vae(scaling_factor=0.36, shift_factor=0.11),
+        vae(levels=levels, scaling_factor=0.36, shift_factor=0.11),
         *(clip(t.CLIPTextModel), clip_tokenizer(), t5(), t5_tokenizer()),
         transformer,
     )
 
 
-def klein(distilled):
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 8, "vocab_size": 260}
-    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
-    qwen = t.Qwen3Config(num_hidden_layers=28, initializer_range=0.5, **sizes, **heads)
-    transformer = d.Flux2Transformer2DModel(
-        **FLUX,
-        joint_attention_dim=24,
-        axes_dims_rope=(4, 4, 4, 4),
-        guidance_embeds=False,
-    )
+def flux2_parts(guidance_embeds):
     autoencoder = vae(d.AutoencoderKLFlux2)
     autoencoder.bn.running_mean.normal_()
     autoencoder.bn.running_var.uniform_(0.5, 2)
+    return {
+        "scheduler": d.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
+        "vae": autoencoder,
+        "transformer": d.Flux2Transformer2DModel(
+            **FLUX,
+            joint_attention_dim=24,
+            axes_dims_rope=(4, 4, 4, 4),
+            guidance_embeds=guidance_embeds,
+        ),
+    }
+
+
+def klein(distilled):
     return d.Flux2KleinPipeline(
-        d.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
-        *(autoencoder, t.Qwen3ForCausalLM(qwen), qwen_tokenizer(), transformer, distilled),
+        **flux2_parts(guidance_embeds=False),
+        text_encoder=t.Qwen3ForCausalLM(t.Qwen3Config(**decoder(28))),
+        tokenizer=qwen_tokenizer(),
+        is_distilled=distilled,
     )
+
+
+def flux2_dev():
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
+    config = t.Mistral3Config(
+        text_config=t.MistralConfig(**decoder(31), sliding_window=None),
+        vision_config=t.PixtralVisionConfig(**vision, num_attention_heads=1),
+        tie_word_embeddings=False,
+    )
+    template = "{% for m in messages %}<|im_start|>{{ m.content[0].text }}<|im_end|>{% endfor %}"
+    return d.Flux2Pipeline(
+        **flux2_parts(guidance_embeds=True),
+        text_encoder=t.Mistral3ForConditionalGeneration(config),
+        tokenizer=qwen_tokenizer(template, padding_side="left"),
+    )
+
+
+def z_image(layers=2, heads=2, head_dim=16, encoder=(3, 16), autoencoder=None):
+    autoencoder = autoencoder or vae(scaling_factor=0.3611, shift_factor=0.1159)
+    transformer = d.ZImageTransformer2DModel(
+        in_channels=autoencoder.config.latent_channels,
+        dim=heads * head_dim,
+        n_layers=layers,
+        n_refiner_layers=1,
+        n_heads=heads,
+        n_kv_heads=heads,
+        cap_feat_dim=encoder[1],
+        axes_dims=[head_dim // 4, head_dim * 3 // 8, head_dim * 3 // 8],
+        axes_lens=[1536, 512, 512],
+    )
+    for token in transformer.x_pad_token, transformer.cap_pad_token:
+        token.data.normal_()
+    qwen = t.Qwen3ForCausalLM(t.Qwen3Config(**decoder(*encoder), tie_word_embeddings=True))
+    scheduler = d.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    return d.ZImagePipeline(scheduler, autoencoder, qwen, qwen_tokenizer(), transformer)
+
+
+class ImagesOnlyProcessor(t.Qwen2VLProcessor):
+    """The real one needs torchvision, for videos."""
+
+    def __init__(self, image_processor, tokenizer):
+        self.image_token, self.video_token = "<|image_pad|>", "<|video_pad|>"
+        self.image_token_id, self.video_token_id = 261, 262
+        t.ProcessorMixin.__init__(self, image_processor, tokenizer)
+
+
+def qwen_image(
+    kind=d.QwenImagePipeline,
+    layers=2,
+    heads=2,
+    head_dim=16,
+    encoder=(2, 16),
+    vae_width=2,
+    **options,
+):
+    text = decoder(*encoder) | {"bos_token_id": 256, "eos_token_id": 258}
+    quarter = text["head_dim"] // 8
+    text["rope_scaling"] = {"type": "mrope", "mrope_section": [2 * quarter, quarter, quarter]}
+    vision = {"depth": 2, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+    vision |= {"out_hidden_size": encoder[1], "fullatt_block_indexes": [1]}
+    config = t.Qwen2_5_VLConfig(
+        text_config=text,
+        vision_config=vision | {"initializer_range": 0.5},
+        vision_start_token_id=259,
+        vision_end_token_id=260,
+        image_token_id=261,
+        video_token_id=262,
+    )
+    parts = {
+        "scheduler": d.FlowMatchEulerDiscreteScheduler(
+            use_dynamic_shifting=True, max_shift=0.9, max_image_seq_len=8192, shift_terminal=0.02
+        ),
+        "vae": d.AutoencoderKLQwenImage(base_dim=vae_width, num_res_blocks=1),
+        "text_encoder": t.Qwen2_5_VLForConditionalGeneration(config),
+        "tokenizer": qwen_tokenizer(),
+        "transformer": d.QwenImageTransformer2DModel(
+            num_layers=layers,
+            attention_head_dim=head_dim,
+            num_attention_heads=heads,
+            joint_attention_dim=encoder[1],
+            axes_dims_rope=(head_dim // 4, head_dim * 3 // 8, head_dim * 3 // 8),
+            **options,
+        ),
+    }
+    if "processor" in inspect.signature(kind).parameters:
+        parts["processor"] = ImagesOnlyProcessor(t.Qwen2VLImageProcessorPil(), qwen_tokenizer())
+    return kind(**parts)
 
 
 def pixart(kind, sample_size):
@@ -201,8 +309,16 @@ BUILDERS = {
     "sd3.5": sd3,
     "flux-dev": lambda: flux(dev=True),
     "flux-schnell": lambda: flux(dev=False),
-    "klein": lambda: klein(distilled=True),
-    "klein-base": lambda: klein(distilled=False),
+    "klein": lambda: attentive(klein(distilled=True)),
+    "klein-base": lambda: attentive(klein(distilled=False)),
+    "flux2-dev": lambda: attentive(flux2_dev()),
+    "kontext": lambda: attentive(flux(True, d.FluxKontextPipeline, levels=4)),
+    "z-image": lambda: attentive(z_image()),
+    "qwen-image": lambda: attentive(qwen_image(vae_width=4)),
+    "qwen-image-edit": lambda: attentive(qwen_image(d.QwenImageEditPipeline)),
+    "qwen-image-edit-2511": lambda: attentive(
+        qwen_image(d.QwenImageEditPlusPipeline, zero_cond_t=True)
+    ),
     "pixart-alpha": lambda: pixart(d.PixArtAlphaPipeline, 128),
     "pixart-sigma": lambda: pixart(d.PixArtSigmaPipeline, 16),
     "dit": dit,
@@ -212,10 +328,21 @@ BUILDERS = {
 }
 
 
+def attentive(pipeline):
+    """As they are initialised, norms have no weights to get wrong, and conditions hardly show."""
+    for name, weight in pipeline.transformer.named_parameters():
+        if "norm" in name and name.endswith("weight") and weight.ndim == 1:
+            weight.data.uniform_(*(2, 4) if "norm_q" in name else (0.5, 2))
+        elif name.endswith(("to_v.weight", "add_v_proj.weight", "to_out.0.weight")):
+            weight.data *= 3
+    pipeline.vae.encoder.conv_out.weight.data *= 8
+    return pipeline
+
+
 def save(name, folder):
-    """Returns the pipeline, ready to be an oracle."""
+    """Returns the pipeline, ready to be an oracle. `name` may be a builder itself."""
     torch.manual_seed(0)
-    pipeline = BUILDERS[name]()
+    pipeline = BUILDERS.get(name, name)()
     for part in pipeline.components.values():
         if isinstance(part, torch.nn.Module):
             part.eval().requires_grad_(False)

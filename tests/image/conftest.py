@@ -18,11 +18,11 @@ class Saved(NamedTuple):
 
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
-    """A family's small checkpoint by name, with its diffusers pipeline and our engine."""
+    """A family's small checkpoint, by name or builder, with its pipeline and our engine."""
 
     @cache
     def saved(name):
-        folder = tmp_path_factory.mktemp(name)
+        folder = tmp_path_factory.mktemp(getattr(name, "__name__", name))
         pipeline = checkpoints.save(name, folder)
         with patch.object(cpu, "LARGE", 1):  # as the layers of a real checkpoint would be
             return Saved(folder, pipeline, load_image_engine(folder))

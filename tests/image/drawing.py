@@ -31,6 +31,18 @@ def run(engine, *jobs, log=(), apart=0):
     return [events[each.id] for each in jobs]
 
 
+def watch(monkeypatch, owner, method):
+    """The list that will hold the first argument of each call."""
+    seen, real = [], getattr(owner, method)
+
+    def watched(first, *rest):
+        seen.append(first)
+        return real(first, *rest)
+
+    monkeypatch.setattr(owner, method, watched)
+    return seen
+
+
 def pictures(events):
     return [event for event in events if isinstance(event, Picture)]
 

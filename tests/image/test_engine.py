@@ -12,7 +12,18 @@ from latentgate_models.contract import Done, Job, RequestError, Started
 from latentgate_models.contract.image import Picture, Preview, Progress
 from latentgate_models.contract.text import TextRequest
 from latentgate_models.image.sampling.samplers import SAMPLERS
-from tests.image.drawing import distance, draw, encoded, hole, job, pictures, pixels, run, scene
+from tests.image.drawing import (
+    distance,
+    draw,
+    encoded,
+    hole,
+    job,
+    pictures,
+    pixels,
+    run,
+    scene,
+    watch,
+)
 
 
 @pytest.fixture
@@ -21,18 +32,6 @@ def engine(family):
     yield engine
     assert engine.step() == []
     assert engine.room() == engine.info.capacity
-
-
-def watch(monkeypatch, owner, method):
-    """The list that will hold the first argument of each call."""
-    seen, real = [], getattr(owner, method)
-
-    def watched(first, *rest):
-        seen.append(first)
-        return real(first, *rest)
-
-    monkeypatch.setattr(owner, method, watched)
-    return seen
 
 
 @pytest.mark.parametrize("name", ["sd3", "sd1.5"])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from itertools import pairwise
 
 import diffusers as d
@@ -14,10 +15,11 @@ from safetensors.torch import load_file, save_file
 from latentgate_models.contract import LoadError, RequestError
 from latentgate_models.image.load import load_image_engine
 from tests.image import checkpoints
-from tests.image.drawing import distance, draw, encoded, hole, job, scene
+from tests.image.drawing import distance, draw, encoded, hole, job, pixels, run, scene, watch
 
 PROMPT = "A cab, black"
 PIXART = {"use_resolution_binning": False, "clean_caption": False}
+SDE = {"algorithm_type": "sde-dpmsolver++"}
 OPTIONS = {
     "sd3": {},
     "sd3.5": {},
@@ -25,6 +27,10 @@ OPTIONS = {
     "flux-schnell": {"max_sequence_length": 256},
     "klein": {"guidance_scale": 1.0},
     "klein-base": {},
+    "flux2-dev": {},
+    "kontext": {"max_area": 48 * 32},
+    "z-image": {},
+    "qwen-image": {"negative_prompt": " "},
     "pixart-alpha": PIXART,
     "pixart-sigma": PIXART,
     "sdxl": {},
@@ -50,11 +56,11 @@ def altered(folder, copy, file, **changes):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_matches_its_pipeline_at_the_default_guidance(family, name):
     _, pipeline, engine = family(name)
-    theirs = oracle(
-        pipeline, prompt=PROMPT, width=32, height=24, num_inference_steps=4, **OPTIONS[name]
-    )
-    assert distance(draw(engine, PROMPT, size=(32, 24), num_inference_steps=4), theirs) <= 1
-    assert distance(draw(engine, "z" * 70, size=(32, 24), num_inference_steps=4), theirs) > 1
+    size = (48, 32) if name in ("kontext", "qwen-image") else (32, 24)
+    both = {"num_inference_steps": 4}
+    theirs = oracle(pipeline, prompt=PROMPT, width=size[0], height=size[1], **both, **OPTIONS[name])
+    assert distance(draw(engine, PROMPT, size=size, **both), theirs) <= 1
+    assert distance(draw(engine, "z" * 70, size=size, **both), theirs) > 1
 
 
 @pytest.mark.parametrize("name", ["sd3.5", "pixart-sigma", "sdxl"])
@@ -64,6 +70,94 @@ def test_negative_prompt_at_the_default_size(family, name, scale):
     both = {"negative_prompt": "blur", "guidance_scale": scale, "num_inference_steps": 3}
     theirs = oracle(pipeline, prompt=PROMPT, **both, **OPTIONS[name])
     assert distance(draw(engine, PROMPT, **both), theirs) <= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "guidance"), [("z-image", "guidance_scale"), ("qwen-image", "true_cfg_scale")]
+)
+@pytest.mark.parametrize("scale", [0.0, 1.0, 3.0])
+def test_guidance_means_what_it_does_to_the_pipeline(family, name, guidance, scale):
+    _, pipeline, engine = family(name)
+    both = {"negative_prompt": "blur, " * 8, "num_inference_steps": 3}
+    theirs = oracle(pipeline, prompt=PROMPT, width=32, height=32, **both, **{guidance: scale})
+    assert distance(draw(engine, PROMPT, size=(32, 32), guidance_scale=scale, **both), theirs) <= 1
+
+
+@pytest.mark.parametrize("name", ["z-image", "qwen-image", "flux2-dev"])
+def test_prompts_of_different_lengths_share_a_pass(family, monkeypatch, name):
+    engine = family(name).engine
+    jobs = [
+        job("a cab " * i, id=str(i), seed=i, size=(32, 32), num_inference_steps=2 + i % 2)
+        for i in (0, 1, 6, 25)
+    ]
+    solo = [run(engine, each)[0] for each in jobs]
+    batches = watch(monkeypatch, engine.family, "predict")
+    for together, alone in zip(run(engine, *jobs), solo, strict=True):
+        assert distance(pixels(together[0].data), pixels(alone[0].data)) <= 1
+    assert len(batches) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "sampler", "schedule", "scheduler", "changes"),
+    [
+        ("sdxl", "euler_a", None, d.EulerAncestralDiscreteScheduler, {}),
+        ("sd1.5", "euler_a", None, d.EulerAncestralDiscreteScheduler, {}),
+        ("sdxl", "lcm", None, d.LCMScheduler, {}),
+        ("sd1.5", "lcm", None, d.LCMScheduler, {}),
+        ("sdxl", "dpmpp_2m_sde", None, d.DPMSolverMultistepScheduler, SDE),
+        ("sd1.5", "dpmpp_2m_sde", "karras", d.DPMSolverMultistepScheduler, SDE),
+        ("sdxl", "dpmpp_2m", "karras", d.DPMSolverMultistepScheduler, {}),
+        ("sdxl", None, "karras", d.EulerDiscreteScheduler, {}),
+        ("sd1.5", "euler", "karras", d.EulerDiscreteScheduler, {}),
+        ("sd3", None, "karras", d.FlowMatchEulerDiscreteScheduler, {}),
+        ("flux-dev", None, "karras", d.FlowMatchEulerDiscreteScheduler, {}),
+        ("sd3", "lcm", None, d.FlowMatchEulerDiscreteScheduler, {"stochastic_sampling": True}),
+    ],
+)
+def test_a_requests_sampler_and_schedule_are_diffusers_schedulers(
+    family, monkeypatch, name, sampler, schedule, scheduler, changes
+):
+    folder, pipeline, engine = family(name)
+    changes = changes | ({"use_karras_sigmas": True} if schedule else {})
+    swapped = scheduler.from_pretrained(folder, subfolder="scheduler", **changes)
+    monkeypatch.setattr(pipeline, "scheduler", swapped)
+    if "stochastic_sampling" in changes:  # SD3's pipeline gives its scheduler no generator
+        noise = seeded()
+        torch.randn(4, 16, 16, generator=noise)
+        swapped.step = partial(swapped.step, generator=noise)
+    theirs = oracle(pipeline, prompt=PROMPT, width=32, height=32, num_inference_steps=6)
+    chosen = {"sampler": sampler, "schedule": schedule, "num_inference_steps": 6}
+    assert distance(draw(engine, PROMPT, size=(32, 32), **chosen), theirs) <= 1
+
+
+def test_a_latent_consistency_model_at_all_its_defaults(tmp_path):
+    def build():
+        parts = {"unet": checkpoints.unet(cross_attention_dim=16, time_cond_proj_dim=8)}
+        parts["scheduler"] = d.LCMScheduler(**checkpoints.SD_BETAS)
+        return d.LatentConsistencyModelPipeline(**checkpoints.sd1().components | parts)
+
+    theirs = oracle(checkpoints.save(build, tmp_path), prompt=PROMPT)
+    assert distance(draw(load_image_engine(tmp_path), PROMPT), theirs) <= 1
+
+
+@pytest.mark.parametrize("name", ["sd1.5", "sdxl"])
+def test_a_long_prompt_is_its_chunks_side_by_side(family, name):
+    _, pipeline, engine = family(name)
+    chunks = ["a " * 75, "b " * 75, "c " * 20]
+
+    def embeds(texts):
+        plain = {"device": "cpu", "num_images_per_prompt": 1, "do_classifier_free_guidance": False}
+        each = [pipeline.encode_prompt(text, **plain) for text in texts]
+        return torch.cat([one[0] for one in each], 1), *each[0][2:3]
+
+    given = dict(zip(["prompt_embeds", "pooled_prompt_embeds"], embeds(chunks), strict=False))
+    given |= zip([f"negative_{key}" for key in given], embeds(["blur", "", ""]), strict=True)
+    both = {"num_inference_steps": 3}
+    ours = draw(engine, "".join(chunks), negative_prompt="blur", **both)
+    assert distance(ours, oracle(pipeline, **given, **both)) <= 1
+    cut = draw(engine, "".join(chunks), negative_prompt="blur", truncate_prompt=True, **both)
+    assert distance(cut, oracle(pipeline, prompt=chunks[0], negative_prompt="blur", **both)) <= 1
+    assert distance(cut, ours) > 1
 
 
 def test_embedded_guidance_takes_the_requests_scale(family):

@@ -14,6 +14,7 @@ class PackedLinear(nn.Module):
     def __init__(self, ops: Ops, weight: Matrix, bias: Tensor | None) -> None:
         super().__init__()
         self._ops, self._packed, self.out_features = ops, ops.pack(weight, bias), weight.shape[0]
+        self.in_features = weight.shape[1]
         self.bias = None if bias is None else bias.to(ops.device, ops.dtype)
 
     @cached_property

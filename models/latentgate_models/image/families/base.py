@@ -130,7 +130,7 @@ class FlowFamily(Family):
 
     @classmethod
     def check(cls, components: Components) -> None:
-        read_flow(components.scheduler(), native_tokens=1)
+        read_flow(components.scheduler())
 
 
 def square(side: int) -> Size:

@@ -49,7 +49,7 @@ class QwenImage(FlowFamily):
         )
         self.text_encoders, factor = (qwen,), self.autoencoder.factor
         self.sizes = Sizes(square(pipeline.default_sample_size * factor), 2 * factor)
-        flow = read_flow(components.scheduler(), self.tokens(self.sizes.native))
+        flow = read_flow(components.scheduler())
         self.schedule = replace(flow, last=None)
 
     def encode(self, prompt: str) -> Condition:

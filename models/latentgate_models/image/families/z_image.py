@@ -33,7 +33,7 @@ class ZImage(FlowFamily):
         )
         patch, positions = 2 * self.autoencoder.factor, min(self.network.config.axes_lens[1:])
         self.sizes = Sizes(square(min(NATIVE, positions * patch)), patch, positions * patch)
-        flow = read_flow(components.scheduler(), self.tokens(self.sizes.native))
+        flow = read_flow(components.scheduler())
         self.schedule = replace(flow, last=None)
 
     def encode(self, prompt: str) -> Condition:

@@ -1,19 +1,25 @@
 """From a request to the arguments of a pipeline. Those that it leaves out keep their defaults."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from PIL import Image
+
 from latentgate_models.contract import LoadError, RequestError
 from latentgate_models.contract.image import ImageRequest
+from latentgate_models.contract.image_limits import MAX_PIXELS
 from latentgate_models.image.families.text_encoder import TruncatedPrompt
+from latentgate_models.image.io import files
 from latentgate_models.image.io.sizes import Sizes
+from latentgate_models.image.io.uploads import read_upload
 
 # What pipelines call their guidance scale. The first that has a default is the one in use.
 GUIDANCE = "guidance_scale", "true_cfg_scale", "distilled_guidance_scale", "prior_guidance_scale"
 # Fields that only our own sampling loop can honour.
-UNUSED = "image", "sampler", "schedule", "flow_shift", "clip_guidance_scale"
+UNUSED = "mask", "sampler", "schedule", "flow_shift", "clip_guidance_scale"
 
 
 @dataclass(frozen=True)
@@ -50,13 +56,15 @@ class Arguments:
             "negative_prompt": negative and negative.kept,
             "num_inference_steps": request.num_inference_steps,
             "guidance_scale": request.guidance_scale,
+            "strength": request.strength,
         }
         if request.size:
             given["width"], given["height"] = Sizes(request.size, multiple=1).check(request.size)
         settings = {name: value for name, value in given.items() if value is not None}
-        arguments = {
-            self._renamed.get(k, k): v for k, v in {**self._configured, **settings}.items()
-        }
+        named = {**self._configured, **settings}
+        arguments = {self._renamed.get(name, name): value for name, value in named.items()}
+        if images := [*map(_reference, request.uploads)]:
+            arguments["image"] = images if len(images) > 1 else images[0]
         for name in arguments.keys() - self._defaults.keys():
             raise self._unused("size" if name in ("width", "height") else name)
         if negative and arguments.get("true_cfg_scale", self._defaults.get("true_cfg_scale")) == 1:
@@ -74,3 +82,11 @@ class Arguments:
     def _unused(self, param: str) -> RequestError:
         message = f"This model runs through diffusers' {self._name}, with no {param}. Omit it."
         return RequestError(message, param)
+
+
+def _reference(upload: bytes) -> Image.Image:
+    """No larger than an image that may be drawn, since a pipeline may take its size."""
+    image = files.over_white(read_upload(upload, "image"))
+    scale = math.sqrt(MAX_PIXELS / math.prod(image.size))
+    image.thumbnail((image.width * scale, image.height * scale), Image.Resampling.LANCZOS)
+    return image

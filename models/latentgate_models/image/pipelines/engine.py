@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Sequence
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -39,6 +40,15 @@ class PipelineEngine:
         self._scheduler = Scheduler(max_rows=1, max_pixels=1)  # every step counts the same
         self._calls: dict[RowId, SteppedCall[Step | Tensor | None]] = {}
         self._lock = threading.Lock()  # of the tokenizer
+
+    def dry_run(self) -> None:
+        """One step of an image. Only trying tells which sizes a pipeline takes."""
+        for size in (32, 32), (256, 256), None:
+            with suppress(Exception) if size else nullcontext():
+                arguments = self._arguments.of(ImageRequest("a", size=size)).arguments
+                with closing(SteppedCall(partial(self.pipeline.draw, arguments, 0))) as call:
+                    call.advance()
+                return
 
     def prepare(self, job: Job, log: Sequence[Event]) -> PreparedCall:
         request = image_request(job)

@@ -18,7 +18,7 @@ from latentgate_models.image.sampling.noise import seeded
 
 LEFT_OUT = "safety_checker", "feature_extractor", "watermarker"
 SWITCHED_OFF = "requires_safety_checker", "add_watermarker"
-VIDEO = {"num_frames", "video_length"}
+VIDEO = {"num_frames", "video_length", "frames", "video", "control_video"}
 
 
 class Step(NamedTuple):
@@ -52,21 +52,21 @@ def find_pipeline(components: Components) -> Any:
 class Pipeline:
     def __init__(self, components: Components) -> None:
         self.kind = find_pipeline(components)
-        self._parts: dict[str, Any] = {}  # what the class is built from
+        self.parts: dict[str, Any] = {}  # what the class is built from
         classes = _part_classes(components, self.kind)
         for name, parameter in inspect.signature(self.kind).parameters.items():
             if name in classes:
-                self._parts[name] = _load_part(components, name, classes[name])
+                self.parts[name] = _load_part(components, name, classes[name])
             elif name in SWITCHED_OFF:
-                self._parts[name] = False
+                self.parts[name] = False
             elif name in LEFT_OUT or components.index.get(name) == [None, None]:
-                self._parts[name] = None
+                self.parts[name] = None
             elif name in components.index or parameter.default is parameter.empty:
-                self._parts[name] = components.index.get(name)
+                self.parts[name] = components.index.get(name)
 
     def tokenizer(self) -> Any:
         """A copy of the last one, which by diffusers' custom reads the most."""
-        parts = [part for name, part in sorted(self._parts.items()) if name.startswith("tokenizer")]
+        parts = [part for name, part in sorted(self.parts.items()) if name.startswith("tokenizer")]
         fast = [part for part in parts if getattr(part, "is_fast", False)]
         return copy.deepcopy(fast[-1]) if fast else None
 
@@ -77,8 +77,8 @@ class Pipeline:
 
         Schedulers and guiders hold one image's state, so each image has copies, in a new pipeline.
         """
-        parts = dict(self._parts)
-        for name, part in self._parts.items():
+        parts = dict(self.parts)
+        for name, part in self.parts.items():
             if isinstance(part, diffusers.ConfigMixin) and not isinstance(part, torch.nn.Module):
                 parts[name] = copy.deepcopy(part)
         pipeline = self.kind(**parts)

@@ -199,7 +199,7 @@ def shift_by_length(config: Config) -> Shift:
     return lambda tokens, steps: math.exp(base + (top - base) * (tokens - low) / (high - low))
 
 
-def read_flow(config: Config, native_tokens: int) -> Flow:
+def read_flow(config: Config, native_tokens: float = math.inf) -> Flow:
     options = read_options(config, FLOW_SAMPLER_OF, FLOW_OPTIONS)
     flow = Flow(
         sampler=FLOW_SAMPLER_OF[config["_class_name"]],
