@@ -51,6 +51,12 @@ class DeviceSettings(Settings):
     kv_cache_mb: int | None = Field(
         None, ge=1, description="For a text model; by default about 1024, or a GPU's free memory."
     )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        "auto", description="On a GPU, `fp8` rounds keys and values, to hold nearly twice as many."
+    )
+    batch_invariant: bool = Field(
+        True, description="On a GPU, slower kernels make a seed or temperature 0 repeat exactly."
+    )
     context_length: int | None = Field(
         None, ge=2, description="By default the model's, or as much as the KV cache holds."
     )

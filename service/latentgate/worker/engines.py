@@ -87,6 +87,10 @@ def _take_device(name: str) -> str:
     """Settles `auto`, and makes a GPU the current one."""
     import torch
 
+    from latentgate_models.ops.cuda.driver import check_driver
+
+    if name not in ("cpu", "mps"):
+        check_driver()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "mps" and not torch.backends.mps.is_available():
@@ -107,19 +111,28 @@ def _take_device(name: str) -> str:
 
 def _ops(settings: EngineSettings, memory_fraction: float) -> "Ops":
     device = _take_device(settings.device)
+    fp8_cache = settings.kv_cache_dtype == "fp8"
+    if device.startswith("cuda"):
+        from latentgate_models.ops.cuda.self_check import CheckedCudaOps
+
+        return CheckedCudaOps(
+            device,
+            memory_fraction=memory_fraction,
+            quantize=settings.quantize,
+            fp8_cache=fp8_cache,
+            invariant_kernels=settings.batch_invariant,
+        )
+    if fp8_cache:
+        raise LoadError("--kv-cache-dtype fp8 is for NVIDIA GPUs: leave it out")
     if device == "cpu":
         from latentgate_models.ops.cpu.backend import CpuOps
 
         return CpuOps(settings.threads, settings.quantize)
     if settings.quantize in ("int8", "int4", "fp8"):
-        raise LoadError(f"--quantize {settings.quantize} is for CPUs: leave it out")
-    if device == "mps":
-        from latentgate_models.ops.reference import ReferenceOps
+        raise LoadError(f"--quantize {settings.quantize} is for CPUs and NVIDIA GPUs: leave it out")
+    from latentgate_models.ops.reference import ReferenceOps
 
-        return ReferenceOps(device)
-    from latentgate_models.ops.cuda.backend import CudaOps
-
-    return CudaOps(device, memory_fraction=memory_fraction)
+    return ReferenceOps(device)
 
 
 def _load_image(

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from latentgate_models.ops.cuda.matmul.fp8 import round_rows
 from latentgate_models.ops.cuda.matmul.packing import TILE_K, Layout, Part, Tensors
@@ -31,8 +32,9 @@ class Tile(NamedTuple):
     stages: int
 
 
-# All use one kind of tensor core instruction, and fit the 99 KB of the smallest cards.
-SMALL, MEDIUM, LARGE = Tile(16, 64, 4, 4), Tile(64, 64, 4, 3), Tile(128, 128, 8, 3)
+# All use one kind of tensor core instruction. Most cards have only 99 KB of shared memory.
+_LARGE_STAGES = 3 if cuda_capability_geq(9, 0) and not cuda_capability_geq(12, 0) else 2
+SMALL, MEDIUM, LARGE = Tile(16, 64, 4, 4), Tile(64, 64, 4, 3), Tile(128, 128, 8, _LARGE_STAGES)
 
 
 def matmul(
