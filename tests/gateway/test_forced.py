@@ -412,9 +412,9 @@ def test_messages_as_clients_write_them(model):
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "robot"}]}, "messages[0].role", "'user'"),
         (
-            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
             "messages[0].content[0].type",
-            "only text",
+            "`text` or `image_url`",
         ),
         ({"messages": [{"role": "user"}] * 20_001}, "messages", "at most 20000"),
         ({"echo": True}, "echo", "/v1/completions"),

@@ -137,8 +137,8 @@ def test_a_field_that_is_not_implemented_names_its_remedy(server, path, name, va
         (CHAT, {"messages": [HI, HI | {"tools": [TOOL]}]}, "messages[1].tools"),
         (
             CHAT,
-            {"messages": [HI | {"content": [{"image_url": "data:,"}]}]},
-            "messages[0].content[0].image_url",
+            {"messages": [HI | {"content": [{"video_url": "data:,"}]}]},
+            "messages[0].content[0].video_url",
         ),
         (CHAT, {"tools": [TOOL | {"defer_loading": True}]}, "tools[0].defer_loading"),
         (CHAT, {"reasoning": {"max_tokens": 5}}, "reasoning.max_tokens"),

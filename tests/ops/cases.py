@@ -66,7 +66,7 @@ def qkv(length, heads, kv_heads, head_dim, ops=reference):
     return [randn(2 * length, n, head_dim, ops=ops) for n in (heads, kv_heads, kv_heads)]
 
 
-def attend(ops, q, k, v, config, cuts):
+def attend(ops, q, k, v, config, cuts, horizons=None):
     """Two sequences share the rows; each is fed in the chunks that `cuts` gives."""
     length, out = len(q) // 2, poisoned(ops, *q.shape)
     config = config if config.sinks is None else replace(config, sinks=put(ops, config.sinks))
@@ -78,6 +78,8 @@ def attend(ops, q, k, v, config, cuts):
         rows = [*range(start, end), *range(length + start, length + end)]
         batch = ops.batch([Span([0] * (end - start), start, table, 0) for table in tables])
         result = poisoned(ops, *q[rows].shape)
+        if horizons is not None:
+            config = replace(config, horizons=horizons[start:end].repeat(2).to(ops.device))
         ops.attention(
             *(put(ops, each[rows]) for each in (q, k, v)), kv_cache, batch, config, result
         )

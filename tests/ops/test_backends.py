@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from latentgate_models.ops import LogitPenalties, SamplingRow, Span
+from latentgate_models.ops import Attention, LogitPenalties, SamplingRow, Span
 from tests.ops import backends
 from tests.ops.cases import (
     ATTENTIONS,
@@ -82,6 +82,15 @@ def test_attention(ops, name, heads, kv_heads, head_dim, config):
         config = replace(config, window=min(config.window, 66))
     inputs = qkv(length, heads, kv_heads, head_dim, ops)
     both(ops, lambda each: attend(each, *inputs, config, cuts if each is ops else []))
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_attention_that_sees_ahead_to_the_end_of_an_image(ops, name, window):
+    edge = 64 if name == "interpreted" else 256  # of a tile of keys
+    horizons, config = torch.arange(edge + 70, dtype=torch.int32), Attention(0.3, window)
+    horizons[3:9], horizons[edge - 30 : edge + 40] = 8, edge + 39
+    inputs = qkv(len(horizons), 2, 1, 16, ops)
+    both(ops, lambda each: attend(each, *inputs, config, [2, 10] if each is ops else [], horizons))
 
 
 @pytest.mark.parametrize(("rows", "normalize"), [(1, True), (20, False), (350, True)])

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoTokenizer
 from latentgate_models.contract import LoadError
 from latentgate_models.contract.text import Sampling
 from latentgate_models.loader.hub import locate
-from latentgate_models.ops import Attention, Span
+from latentgate_models.ops import Attention
 from latentgate_models.ops.cpu.backend import CpuOps
 from latentgate_models.text.core.cache_spec import AttentionSpec
 from latentgate_models.text.limits import Limits
@@ -68,20 +68,6 @@ def test_a_multimodal_checkpoint_serves_text(tmp_path, family):
 def test_shared_and_latent_layers_cache_no_more_than_they_need(tmp_path, family, options, specs):
     save_random(tmp_path, family, **options)
     assert load(tmp_path).runner.model.cache_specs == specs
-
-
-def test_embeddings_and_positions_of_three_axes_can_be_given(tmp_path):
-    model = save_multimodal(tmp_path, "qwen3_vl", **MULTIMODAL["qwen3_vl"])
-    network, span = load(tmp_path).runner.model, Span([0] * 9, 0, [0], 9)
-    for _ in range(3):  # the last is a replay
-        embeddings, positions = torch.randn(9, 48), torch.randint(30, (3, 9))
-        expected = model(
-            inputs_embeds=embeddings[None],
-            position_ids=positions[:, None],
-            attention_mask=torch.ones(1, 9),
-        )
-        ours = network.forward([span], [], embeddings, positions)
-        torch.testing.assert_close(ours, expected.logits[0], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", PER_SEQUENCE)

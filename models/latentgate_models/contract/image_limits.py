@@ -18,6 +18,7 @@ MAX_CHARACTERS = 32_000
 MAX_SIDE = 4096
 MAX_PIXELS = 2048 * 2048
 MAX_UPLOADS = 10  # of one edit
+MAX_CHAT_IMAGES = 64
 MAX_UPLOAD_PIXELS = 52_000_000  # a phone camera's
 UPLOAD_FORMATS = ("PNG", "JPEG", "WEBP")
 
@@ -48,23 +49,28 @@ def check_limits(request: ImageRequest) -> None:
         raise RequestError(f"An edit takes {MAX_UPLOADS} images at most, not {count}.", "image")
     for param, upload in (*(("image", each) for each in request.uploads), ("mask", request.mask)):
         if upload is not None:
-            with open_upload(upload, param) as image:
-                image.verify()  # the header and checksums, without decoding
+            check_upload(upload, param)
+
+
+def check_upload(data: bytes, param: str, name: str = "") -> None:
+    with open_upload(data, param, name) as image:
+        image.verify()  # the header and checksums, without decoding
 
 
 @contextmanager
-def open_upload(data: bytes, param: str) -> Iterator[Image.Image]:
-    """Refuses a file that is too large, or that fails while it is open."""
+def open_upload(data: bytes, param: str, name: str = "") -> Iterator[Image.Image]:
+    """Refuses a file that is too large, or that fails while it is open, by its `name`."""
+    name = name or param
     try:
         image = Image.open(io.BytesIO(data), formats=UPLOAD_FORMATS)
         if image.width * image.height > MAX_UPLOAD_PIXELS:
             raise Image.DecompressionBombError
         yield image
     except Image.DecompressionBombError:
-        message = f"{param} has more than {MAX_UPLOAD_PIXELS} pixels. Scale it down."
+        message = f"{name} has more than {MAX_UPLOAD_PIXELS} pixels. Scale it down."
         raise RequestError(message, param, status=413) from None
     except MemoryError:
         raise
     except Exception:  # each of Pillow's decoders fails in its own way
-        message = f"{param} is damaged, or is not an image. Send a whole PNG, JPEG or WebP file."
+        message = f"{name} is damaged, or is not an image. Send a whole PNG, JPEG or WebP file."
         raise RequestError(message, param) from None

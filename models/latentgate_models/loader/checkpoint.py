@@ -65,7 +65,11 @@ def read_generation_config(path: Path) -> dict[str, Any]:
 def read_tokenizer(path: Path) -> Any:
     if is_gguf(path):
         return gguf_tokenizer.read_tokenizer(GgufFile(path))
-    return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    # A processor's template, which knows images where the tokenizer's own may not.
+    if (file := path / "chat_template.json").exists():
+        tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
+    return tokenizer
 
 
 def read_tensors(path: Path, mapped: bool = False) -> dict[str, LazyTensor]:

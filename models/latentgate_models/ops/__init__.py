@@ -33,6 +33,7 @@ class Span(NamedTuple):
     state: StateSlots | None = None
     long_rope: bool = False  # its sequence is so long that LongRoPE takes its long frequencies
     invariant: bool = False  # see `AsyncOps.invariant_kernels`
+    images: Any = None  # its prompt's `PromptImages`; only the network reads them
 
     def windowed(self) -> "Span":
         return self._replace(block_table=list(self.window_table), window_table=(), state=None)
@@ -64,6 +65,9 @@ class Attention:
     soft_cap: float | None = None
     sinks: Tensor | None = None  # [heads], a further score that has no value
     chunked: bool = False  # a token sees back only to the last multiple of `window`
+    # [rows] int32, the last position that each sees, where that is not its own. It lies within the
+    # row's span, and never falls from one row of a span to the next.
+    horizons: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,10 @@ class ReferenceOps(ReferenceRecurrentOps):
             age = batch.positions[rows, None] - torch.arange(len(slots), device=self.device)
             window = config.window or len(slots)
             visible = batch.positions[rows, None] % window + 1 if config.chunked else window
-            scores.masked_fill_((age < 0) | (age >= visible), -torch.inf)
+            last = batch.positions if config.horizons is None else config.horizons
+            scores.masked_fill_(
+                (age < (batch.positions - last)[rows, None]) | (age >= visible), -torch.inf
+            )
             total = scores.logsumexp(-1, keepdim=True)
             if config.sinks is not None:
                 total = total.logaddexp(config.sinks[:, None, None])

@@ -36,7 +36,11 @@ class TextEngine:
     ) -> None:
         """With a runner that overlaps, the `proposer` must need no model."""
         self.info = ModelInfo(
-            "text", scheduler.max_sequences, inputs.context_length, inputs.adapters
+            "text",
+            scheduler.max_sequences,
+            inputs.context_length,
+            inputs.adapters,
+            image_refusal=inputs.image_refusal,
         )
         self.runner, self.inputs, self.scheduler = runner, inputs, scheduler
         self._proposer, self._long_rope = proposer, long_rope
@@ -48,7 +52,11 @@ class TextEngine:
         for name in "suffix", "num_inference_steps":
             if isinstance(job.request, TextRequest) and getattr(job.request, name):
                 raise RequestError(f"`{name}` is for diffusion models: leave it out.", name)
-        return self.inputs.prepare(job, log)
+        prepared = self.inputs.prepare(job, log)
+        if not all(self.scheduler.fits(choice.sequence) for choice in prepared.choices):
+            message = "An image takes more of the KV cache than there is: raise --kv-cache-mb."
+            raise RequestError(message, "messages")
+        return prepared
 
     def add(self, prepared: PreparedRequest) -> None:
         self._outputs.add(prepared)
@@ -133,7 +141,8 @@ class TextEngine:
                 choices[i].adapter,
             )
             long = bool(self._long_rope and self._long_rope.is_long(sequence))
-            spans.append(Span(tokens, start, table, outputs, adapter, windows, state, long))
+            span = Span(tokens, start, table, outputs, adapter, windows, state, long)
+            spans.append(span._replace(images=choices[i].images) if choices[i].images else span)
             if sequence.computed > len(sequence.tokens):
                 placeholders[i] = pending[sequence]
         self.runner.forward(ModelStep(spans, step.copies, placeholders))

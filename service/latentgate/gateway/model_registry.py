@@ -34,6 +34,12 @@ class ModelRegistry:
                 self._served[name] = ServedModel(name, worker.model, worker.model_info)
         return self._served
 
+    def image_refusal(self, served: ServedModel) -> str:
+        """Why it takes no images. If any of its workers does, the others pass such jobs on."""
+        workers = [each for each in self._broker.workers if each.model == served.queue]
+        known = [each.model_info for each in workers] or filter(None, [served.model_info])
+        return min((each.image_refusal for each in known), default="")
+
     async def find(self, name: str | None, kind: str | None = None) -> ServedModel:
         """The model of that name or, with no name, the only model of that kind."""
         with suppress(RequestError):

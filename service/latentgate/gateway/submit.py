@@ -1,5 +1,6 @@
 """Job submission: every endpoint's request becomes a queued job and a response."""
 
+import asyncio
 import logging
 import secrets
 import time
@@ -24,8 +25,9 @@ from latentgate.gateway.prefixes import prefix_hashes
 from latentgate.gateway.streaming import JobResponse
 from latentgate.logs import about
 from latentgate.settings import HttpSettings
-from latentgate_models.contract import Job, Request, RequestError, model_kind
-from latentgate_models.contract.text import TokenizeRequest
+from latentgate_models.contract import Job, Request, RequestError, images_refused, model_kind
+from latentgate_models.contract.image_limits import check_upload
+from latentgate_models.contract.text import Chat, TextRequest, TokenizeRequest
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +80,10 @@ class JobSubmitter:
         """`prefix` starts the job's id. `keep_result` keeps its result for `--result-ttl`."""
         settings = self.settings
         served = await self.models.find(body.model, model_kind(request))
+        if images := _prompt_images(request):
+            if cause := self.models.image_refusal(served):
+                raise images_refused(cause)
+            await asyncio.to_thread(_check_uploads, images)  # a large file would pause every stream
         # A seed of our own is short enough for JavaScript to read exactly and send back.
         seed = secrets.randbits(48) if body.seed in (None, -1) else body.seed % 2**63
         job_id = f"{prefix}-{secrets.token_hex(16)}"
@@ -133,6 +139,17 @@ class JobSubmitter:
         if admission != "queued":
             self.metrics.refused.labels(job.model, admission).inc()
             raise _refusal(admission, quota)
+
+
+def _prompt_images(request: Request) -> list[bytes]:
+    prompts = request.prompts if isinstance(request, TextRequest) else []
+    prompts = [request.prompt] if isinstance(request, TokenizeRequest) else prompts
+    return [file for each in prompts if isinstance(each, Chat) for file in each.images.values()]
+
+
+def _check_uploads(images: list[bytes]) -> None:
+    for number, file in enumerate(images, 1):
+        check_upload(file, "messages", f"Image {number} of the prompt")
 
 
 def _refusal(admission: Admission, quota: Quota) -> RequestError:

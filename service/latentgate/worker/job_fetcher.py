@@ -47,7 +47,7 @@ class JobFetcher:
         # An `Event` asks the loop to empty its batch, and to set the event when it has.
         self._ready: SimpleQueue[tuple[Lease, Any] | Event] = SimpleQueue()
         self._changed = Condition()  # guards what follows
-        self._preparing: dict[Lease, float] = {}  # since when
+        self._preparing: dict[Lease, float] = {}  # when each began, or last checked in
         self._pending: dict[str, Lease] = {}  # by job id: claimed, and not yet counted in `_room`
         self._admitted: list[Lease] = []
         self._room, self._backlogged = 0, set[str]()
@@ -127,6 +127,12 @@ class JobFetcher:
         """A lease that ran out may be followed by another of the same job before it is closed."""
         return lease.closed or self._pending.get(lease.job.id) is not lease
 
+    def _check_in(self, lease: Lease) -> bool:
+        """Whether to stop. Work that keeps asking, such as encoding an image, does not hang."""
+        with self._changed:
+            self._preparing[lease] = monotonic()
+        return self._is_stale(lease)
+
     def _forget(self, lease: Lease) -> None:
         if self._pending.get(lease.job.id) is lease:
             del self._pending[lease.job.id]
@@ -138,7 +144,7 @@ class JobFetcher:
             self._broker.publish(lease, CRASHED)
             return None
         try:
-            with budget.preparing(lambda: self._is_stale(lease), accepted=bool(lease.log)):
+            with budget.preparing(lambda: self._check_in(lease), accepted=bool(lease.log)):
                 prepared = self._engine.prepare(lease.job, lease.log)
         except budget.Cancelled:
             logger.info("job dropped", extra=about(lease.job))

@@ -8,8 +8,8 @@ from latentgate_models.contract import RequestError
 from latentgate_models.contract.image import ImageRequest, Size, format_size
 from latentgate_models.image.families.base import Family, Reference
 from latentgate_models.image.io import files
-from latentgate_models.image.io.uploads import read_upload
 from latentgate_models.image.sampling.inpainting import Edit
+from latentgate_models.uploads import read_upload
 
 MAX_ASPECT = 8  # of a reference
 

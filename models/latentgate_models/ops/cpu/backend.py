@@ -192,7 +192,8 @@ class CpuOps(CpuRecurrentOps):
         self._launch(attention.store_kv, tasks, k, v, *paged, operands)
         sinks = NO_FLOATS if config.sinks is None else config.sinks
         reach = config.window or 2**40, config.chunked
-        settings = float(config.scale), *reach, float(config.soft_cap or 0), sinks
+        horizons = batch.positions if config.horizons is None else config.horizons
+        settings = horizons, float(config.scale), *reach, float(config.soft_cap or 0), sinks
         self._launch(attention.attend, tasks, q, *paged, *settings, out, scratch, operands)
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:

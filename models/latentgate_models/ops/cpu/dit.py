@@ -8,11 +8,9 @@ from torch import Tensor
 
 from latentgate_models.ops.cpu.backend import CpuOps
 from latentgate_models.ops.cpu.kernels import dit
-from latentgate_models.ops.cpu.kernels.dit import TOKEN_TILE
+from latentgate_models.ops.cpu.kernels.dit import GELU, TOKEN_TILE
 from latentgate_models.ops.cpu.tile import PANEL
 from latentgate_models.ops.cpu.vector import LANES
-
-GELU = 2 * math.sqrt(2 / math.pi)
 
 
 class DitOps(CpuOps):

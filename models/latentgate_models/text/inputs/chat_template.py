@@ -4,6 +4,8 @@ import inspect
 import json
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 import msgspec
@@ -11,6 +13,7 @@ from transformers.utils.chat_template_utils import encode_marked_chat, mark_cont
 
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import Chat, Json
+from latentgate_models.text.inputs.image_parts import with_parts
 from latentgate_models.text.inputs.template_probe import TemplateProbe
 from latentgate_models.text.inputs.tokenizer import Vocabulary
 from latentgate_models.text.outputs.formats.reply import Position
@@ -19,6 +22,17 @@ logger = logging.getLogger(__name__)
 
 TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 ENDING_TOKENS = 24  # of a prompt: enough to spell any marker
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # a template is a program, and fails in any way it likes
+        message = f"The model's chat template refused these messages: {error}"
+        raise RequestError(message, "messages") from None
 
 
 class ChatTemplate:
@@ -49,6 +63,13 @@ class ChatTemplate:
         self._controls = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def encode(self, chat: Chat, now: int, max_bytes: int = 1 << 20) -> list[int]:
+        return self.tokenize(self.render(chat, now, max_bytes))
+
+    def tokenize(self, rendered: str) -> list[int]:
+        with _refusing():
+            return encode_marked_chat(self._tokenizer, rendered)  # type: ignore[no-any-return]
+
+    def render(self, chat: Chat, now: int, max_bytes: int) -> str:
         if not self._source:
             raise RequestError("This model has no chat template: use /v1/completions.", "model")
         if reserved := self._reserved & chat.template_kwargs.keys():
@@ -58,19 +79,14 @@ class ChatTemplate:
         marked = mark_control_tokens(msgspec.json.encode(chat).decode(), self._controls)
         given, chat = chat, msgspec.json.decode(marked, type=Chat)
         variables = chat.template_kwargs | {"add_generation_prompt": chat.add_generation_prompt}
-        try:
+        with _refusing():
             if chat.continue_final_message:
                 text = self._begun(chat, given.messages[-1]["content"], variables, now)
             else:
                 text = self._render(*self._style.adapt(chat.messages, chat.tools), variables, now)
             if (size := len(text.encode())) > 2 * max_bytes:  # as by indenting deep JSON
                 raise ValueError(f"it wrote {size} bytes, over the limit of {2 * max_bytes}")
-            return encode_marked_chat(self._tokenizer, text)
-        except MemoryError:
-            raise
-        except Exception as error:  # a template is a program, and fails in any way it likes
-            message = f"The model's chat template refused these messages: {error}"
-            raise RequestError(message, "messages") from None
+            return text
 
     def position(self, chat: Chat, tokens: list[int]) -> Position:
         """Where the prompt leaves the model."""
@@ -101,7 +117,7 @@ class ChatTemplate:
         date = datetime.fromtimestamp(now, UTC)
         source = self._tokenizer.get_chat_template(None, tools or None)
         return self._tokenizer.apply_chat_template(
-            messages,
+            list(map(with_parts, messages)),
             tools=tools or None,
             chat_template=TODAY.sub(lambda call: json.dumps(date.strftime(call[2])), source),
             tokenize=False,

@@ -3,12 +3,21 @@
 from collections.abc import Collection, Iterator
 from collections.abc import Sequence as Series
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
 
 from latentgate_models import budget
-from latentgate_models.contract import Done, Event, Job, RequestError, Started
+from latentgate_models.contract import (
+    TEXT_ONLY,
+    Done,
+    Event,
+    Job,
+    RequestError,
+    Started,
+    images_refused,
+)
 from latentgate_models.contract.text import (
     Chat,
     Delta,
@@ -21,6 +30,13 @@ from latentgate_models.contract.text import (
 )
 from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.inputs.chat_template import ChatTemplate
+from latentgate_models.text.inputs.image_parts import (
+    TRACER,
+    image_parts,
+    traced_order,
+    with_markers,
+)
+from latentgate_models.text.inputs.images import ChatImage, ImageInputs, not_shown
 from latentgate_models.text.inputs.tokenizer import Vocabulary
 from latentgate_models.text.outputs.choice import Choice
 from latentgate_models.text.outputs.formats.reply import Position, ReplyFormat
@@ -63,6 +79,7 @@ class _TokenizedPrompt(NamedTuple):
     tools: list[Json]
     reply: ReplyFormat = ReplyFormat()
     position: Position = "text"
+    images: Series[ChatImage] = ()
 
 
 class InputProcessor:
@@ -73,8 +90,12 @@ class InputProcessor:
         defaults: Json,
         adapters: Collection[str] = (),
         add_special_tokens: bool = True,
+        images: ImageInputs | str = TEXT_ONLY,
     ) -> None:
-        """`defaults` is the checkpoint's generation config."""
+        """`defaults` is its generation config. A string says why it reads no images."""
+        self._images, self.image_refusal = (
+            (None, images) if isinstance(images, str) else (images, "")
+        )
         self.context_length, self.adapters = context_length, tuple(adapters)
         self._vocabulary, self._defaults = vocabulary, defaults
         self._template, self._special = ChatTemplate(vocabulary), add_special_tokens
@@ -117,27 +138,52 @@ class InputProcessor:
         if (size := _size(request.prompt)) > MAX_TOKENIZED_BYTES:
             message = f"The input has {size} bytes, over the limit of {MAX_TOKENIZED_BYTES}."
             raise RequestError(message, "prompt")
-        tokens = self._encode(job, request.prompt, request.add_special_tokens, "tokens")
+        tokens, _ = self._encode(job, request.prompt, request.add_special_tokens, "tokens")
         return Tokenized(tokens, self._vocabulary.decode(tokens), self.context_length)
 
-    def _encode(self, job: Job, prompt: Prompt, special: bool, name: str) -> list[int]:
-        if isinstance(prompt, Chat):
+    def _encode(
+        self, job: Job, prompt: Prompt, special: bool, name: str
+    ) -> tuple[list[int], list[ChatImage]]:
+        images: list[ChatImage] = []
+        if isinstance(prompt, Chat) and prompt.images:
+            tokens, images = self._encode_with_images(job, prompt, name)
+        elif isinstance(prompt, Chat):
             with budget.cpu_limit(self._template_seconds, "Applying the chat template", name):
                 tokens = self._template.encode(prompt, job.created, self._max_bytes)
         else:
             tokens = self._vocabulary.encode(prompt, special) if isinstance(prompt, str) else prompt
         self._vocabulary.check(tokens, name)
-        return tokens
+        return tokens, images
+
+    def _encode_with_images(
+        self, job: Job, chat: Chat, name: str
+    ) -> tuple[list[int], list[ChatImage]]:
+        if not self._images:
+            raise images_refused(self.image_refusal)
+        with budget.cpu_limit(2 * self._template_seconds, "Applying the chat template", name):
+            text = self._template.render(with_markers(chat), job.created, self._max_bytes)
+            traced = self._template.render(with_markers(chat, TRACER), job.created, self._max_bytes)
+        parts, images = image_parts(chat), list[ChatImage]()
+        if sorted(order := traced_order(traced)) != list(range(len(parts))):
+            raise not_shown()
+        salt = job.tenant, getattr(job.request, "cache_salt", "")
+        for part in map(parts.__getitem__, order):
+            images.append(self._images.process(part, chat.images[part["image"]], salt))
+            # Checked as they come, since pixels take far more memory than files.
+            if (count := sum(image.processed.count for image in images)) > self.context_length:
+                problem = f"the images take {count} or more. Send fewer, or smaller ones"
+                raise self._too_long(problem, name)
+        return self._template.tokenize(self._images.expand(text, images)), images
+
+    def _too_long(self, problem: str, name: str) -> RequestError:
+        limit = f"This model's maximum context length is {self.context_length} tokens"
+        return RequestError(f"{limit}, but {problem}.", name, "context_length_exceeded")
 
     def _fit(
         self, job: Job, prompt: Prompt, request: TextRequest, first_context: int
     ) -> _TokenizedPrompt:
         context, name = self.context_length, "messages" if isinstance(prompt, Chat) else "prompt"
-
-        def too_long(problem: str) -> RequestError:
-            message = f"This model's maximum context length is {context} tokens, but {problem}."
-            return RequestError(message, name, "context_length_exceeded")
-
+        too_long = partial(self._too_long, name=name)
         # Tokenizing megabytes takes seconds, so what cannot fit is refused by its size.
         keep = request.truncate_prompt_tokens
         size = _size(prompt) + _size(request.suffix)
@@ -145,11 +191,15 @@ class InputProcessor:
             raise too_long(f"the prompt's {size} bytes cannot fit. Shorten it")
         if size > self._max_bytes:
             raise too_long(f"the prompt's {size} bytes are over the limit of {self._max_bytes}")
-        tokens = self._encode(job, prompt, self._special and request.add_special_tokens, name)
-        suffix = self._encode(job, request.suffix, False, "suffix") if request.suffix else []
+        special = self._special and request.add_special_tokens
+        tokens, images = self._encode(job, prompt, special, name)
+        suffix = self._encode(job, request.suffix, False, "suffix")[0] if request.suffix else []
         if keep:
             room = context - len(suffix) - (1 if request.max_tokens is None else request.max_tokens)
-            tokens = tokens[-(keep if keep > 0 else max(room, 1)) :]
+            whole, tokens = len(tokens), tokens[-(keep if keep > 0 else max(room, 1)) :]
+            if images and len(tokens) < whole:
+                message = f"A prompt with images is never truncated, and this has {whole} tokens."
+                raise RequestError(message, "truncate_prompt_tokens")
         given, wanted = len(tokens) + len(suffix), request.max_tokens
         if not given:
             raise RequestError("The prompt is empty: give it at least one token.", name)
@@ -166,8 +216,11 @@ class InputProcessor:
             raise _outgrown(context)
         if not isinstance(prompt, Chat):
             return _TokenizedPrompt(tokens, suffix, limit, [])
-        reply, position = self._template.reply, self._template.position(prompt, tokens)
-        return _TokenizedPrompt(tokens, suffix, limit, prompt.tools, reply, position)
+        reply, position = (
+            self._template.reply,
+            self._template.position(with_markers(prompt), tokens),
+        )
+        return _TokenizedPrompt(tokens, suffix, limit, prompt.tools, reply, position, images)
 
     def _choices(self, job: Job, request: TextRequest, first_context: int) -> Iterator[Choice]:
         constraint = None  # only plain prompts come in numbers, so one grammar serves them all
@@ -193,7 +246,10 @@ class InputProcessor:
         constraint: Constraint,
     ) -> Iterator[Choice]:
         vocabulary, prompt = self._vocabulary, request.prompts[number]
-        tokens, suffix, limit, _, reply, position = tokenized
+        tokens, suffix, limit, _, reply, position, shown_images = tokenized
+        images, keys = None, list[int]()
+        if self._images and shown_images:  # the slowest part, so all refusals come before it
+            images, keys = self._images.encode(tokens, shown_images)
         ends = frozenset(request.stop_token_ids) | (
             set() if request.ignore_eos else vocabulary.ends
         )
@@ -226,6 +282,8 @@ class InputProcessor:
                     0 if scored else None,
                     job.tenant,
                     job.id,
+                    keys,
+                    images.runs if images and images.bidirectional else (),
                 ),
                 Sampler(
                     request.sampling,
@@ -244,6 +302,7 @@ class InputProcessor:
                 Echo(index, echo, tokens=tokens * request.return_token_ids) if echoes else None,
                 suffix,
                 offset=len(echo),
+                images=images,
             )
 
 
@@ -256,4 +315,6 @@ def _outgrown(context: int) -> RequestError:
 
 
 def _size(prompt: Prompt) -> int:
+    """Of its text."""
+    prompt = msgspec.structs.replace(prompt, images={}) if isinstance(prompt, Chat) else prompt
     return len(prompt.encode() if isinstance(prompt, str) else msgspec.json.encode(prompt))

@@ -18,6 +18,12 @@ def load_network(kind: Any, folder: Path, ops: Ops, **options: Any) -> Any:
     network = read_network(kind, folder, **options)
     network.requires_grad_(False)
     widen_buffers(network, ops)
+    pack_linears(network, ops)
+    move_parameters(network, ops)
+    return network.eval()
+
+
+def pack_linears(network: nn.Module, ops: Ops) -> None:
     swap_linears(
         network,
         lambda layer: type(layer) in (nn.Linear, Conv1D),
@@ -28,12 +34,15 @@ def load_network(kind: Any, folder: Path, ops: Ops, **options: Any) -> Any:
     for name, module in list(network.named_modules(remove_duplicate=False)):
         if type(module) is NewGELUActivation:  # the same function, in one pass and not eight
             network.set_submodule(name, nn.GELU("tanh"))
+
+
+def move_parameters(network: nn.Module, ops: Ops) -> None:
+    """Those that no packed layer has taken go to the device, in the activations' type."""
     widen_parameters(network, ops.dtype)
     for parameter in network.parameters():
         parameter.data = parameter.to(ops.device, ops.dtype)
     for buffer in network.buffers():
         buffer.data = buffer.to(ops.device)
-    return network.eval()
 
 
 def widen_buffers(network: Any, ops: Ops) -> None:

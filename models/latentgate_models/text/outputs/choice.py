@@ -16,6 +16,7 @@ from latentgate_models.contract.text import (
 from latentgate_models.ops import Logprobs, SamplingRow
 from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.inputs.tokenizer import Vocabulary
+from latentgate_models.text.models.vision.prompt import PromptImages
 from latentgate_models.text.outputs.grammar.constraint import Constraint
 from latentgate_models.text.outputs.parser import OutputParser
 from latentgate_models.text.outputs.stop_strings import StopStrings
@@ -44,6 +45,7 @@ class Choice:
     generated: int = 0
     finish: FinishReason | None = None
     offset: int = 0  # characters before the next token
+    images: PromptImages | None = None
     _characters: codecs.IncrementalDecoder = field(
         default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
     )

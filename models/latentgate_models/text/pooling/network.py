@@ -15,7 +15,6 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
-from transformers.activations import GELUActivation
 
 from latentgate_models.ops import Attention, Ops, Span
 from latentgate_models.ops.cpu import encoder
@@ -50,7 +49,7 @@ class PoolingNetwork:
         first = 0 if self._padding is None else self._padding + 1
         self.positions, self.vocabulary = text.max_position_embeddings - first, text.vocab_size
         if isinstance(ops, CpuOps):
-            _swap_layers(network, ops)
+            encoder.swap_layers(network, ops)
         self._kv_cache: Tensor | None = None
         self.packs = self._try_packing(text)
 
@@ -140,12 +139,14 @@ class PoolingNetwork:
         ops.attention(q, k, v, self._kv_cache, ops.batch(spans), how, out := torch.empty_like(q))
         return out
 
-    def attend_both_ways(self, q: Tensor, k: Tensor, v: Tensor, starts: list[int]) -> Tensor:
+    def attend_both_ways(
+        self, q: Tensor, k: Tensor, v: Tensor, starts: list[int], scale: float
+    ) -> Tensor:
         if k.shape[1] < q.shape[1]:
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         if isinstance(self._ops, CpuOps):
-            return encoder.attention(self._ops, q, k, v, starts)
-        return padded_attention(q, k, v, starts)
+            return encoder.attention(self._ops, q, k, v, starts, scale)
+        return padded_attention(q * (scale * q.shape[2] ** 0.5), k, v, starts)
 
 
 def padded_attention(q: Tensor, k: Tensor, v: Tensor, starts: list[int]) -> Tensor:
@@ -172,17 +173,7 @@ def _attention(
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     if getattr(module, "is_causal", False) if is_causal is None else is_causal:
         return network.attend(q, k, v, starts, Attention(scaling))[None], None
-    if abs((factor := scaling * q.shape[2] ** 0.5) - 1) > 1e-6:
-        q = q * factor
-    return network.attend_both_ways(q, k, v, starts)[None], None
-
-
-def _swap_layers(network: nn.Module, ops: CpuOps) -> None:
-    for name, module in list(network.named_modules(remove_duplicate=False)):
-        if type(module) is nn.LayerNorm and module.elementwise_affine:
-            network.set_submodule(name, encoder.LayerNorm(ops, module))
-        elif type(module) is GELUActivation:
-            network.set_submodule(name, encoder.Gelu(ops))
+    return network.attend_both_ways(q, k, v, starts, scaling)[None], None
 
 
 transformers.AttentionInterface.register(IMPLEMENTATION, _attention)

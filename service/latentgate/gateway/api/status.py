@@ -21,6 +21,7 @@ class Model(TypedDict):
     created: int
     owned_by: str
     kind: ModelKind | None
+    input_modalities: list[str]
     max_model_len: int | None
     workers: int
 
@@ -40,6 +41,7 @@ class WorkerLoad(TypedDict):
 class Pool(TypedDict):
     model: str
     kind: ModelKind | None
+    input_modalities: list[str]
     adapters: list[str]
     waiting: int
     running: int
@@ -54,12 +56,19 @@ def _queues(submitter: JobSubmitter) -> list[ServedModel]:
     return [each for each in submitter.models.served_models().values() if each.name == each.queue]
 
 
+def _input_modalities(submitter: JobSubmitter, served: ServedModel) -> list[str]:
+    """Of its prompts."""
+    reads_images = served.model_info and not submitter.models.image_refusal(served)
+    return ["text", "image"] if reads_images else ["text"]
+
+
 async def _pool(submitter: JobSubmitter, served: ServedModel) -> Pool:
     waiting, running = await submitter.broker.backlog(served.queue)
     workers = sorted(submitter.broker.workers, key=lambda each: each.worker)
     return Pool(
         model=served.name,
         kind=served.model_info.kind if served.model_info else None,
+        input_modalities=_input_modalities(submitter, served),
         adapters=[
             name
             for name, each in submitter.models.served_models().items()
@@ -88,6 +97,7 @@ def _model(submitter: JobSubmitter, served: ServedModel) -> Model:
         created=0,
         owned_by="latentgate",
         kind=model_info.kind if model_info else None,
+        input_modalities=_input_modalities(submitter, served),
         max_model_len=model_info.context_length if model_info else None,
         workers=sum(worker.model == served.queue for worker in submitter.broker.workers),
     )

@@ -107,7 +107,8 @@ def _softmax_weights(scores: Array, state: Array, weights: Array) -> None:
 @helper
 def _attend_kv_tile(
     start: int,
-    positions: Array,  # of the tokens that read these blocks; the last reads furthest
+    positions: Array,  # of the tokens that read these blocks
+    horizons: Array,  # the last position that each sees; the last token reads furthest
     keys: Array,  # of one KV head
     values: Array,
     block_table: Array,
@@ -119,7 +120,7 @@ def _attend_kv_tile(
     operands: Array,
 ) -> None:
     """Takes the KV tile from `start` into the queries' states."""
-    length, split = min(KV_TILE, positions[-1] + 1 - start), _split(values)
+    length, split = min(KV_TILE, horizons[-1] + 1 - start), _split(values)
     count, group = -(-length // PANEL), len(scratch) // len(positions)
     scores, states = scratch[:, : count * PANEL], scratch[:, KV_TILE:split]
     queries = operands[:, split : split + keys.shape[1]]
@@ -130,8 +131,8 @@ def _attend_kv_tile(
         times_panel(queries, keys[block_table[i]], target, False, ahead.ctypes.data, None, None)
     # Two passes, so that the processor can overlap one query's reductions with the next's.
     for token, position in enumerate(positions):
-        high = position + 1 - start
-        low = high - (position % window + 1 if chunked else window)
+        high = max(horizons[token] + 1 - start, 0)
+        low = position + 1 - start - (position % window + 1 if chunked else window)
         for query in range(token * group, (token + 1) * group):
             _update_max(scores[query], low, high, cap, states[query])
     for query in range(len(scores)):
@@ -177,6 +178,7 @@ def attend(
     q_tiles: Array,
     offsets: Array,
     block_tables: Array,
+    horizons: Array,  # [rows]; in causal attention, `positions`
     factor: float,
     window: int,
     chunked: int,
@@ -191,7 +193,7 @@ def attend(
     split, earliest, latest = _split(values), positions[first], 0
     states, queries = scratch[thread, :, KV_TILE:split], operands[thread, :, split:]
     for row in range(first, last):
-        earliest, latest = min(earliest, positions[row]), max(latest, positions[row])
+        earliest, latest = min(earliest, positions[row]), max(latest, horizons[row])
         for i in range(group):
             query, head = (row - first) * group + i, kv_head * group + i
             scale(q[row, head], factor * LOG2_E, queries[query, : keys.shape[2]])
@@ -205,7 +207,7 @@ def attend(
         for end in range(first + 1, last + 1):
             if end < last and _same_blocks(end, start, positions, offsets, block_tables):
                 continue
-            if positions[row] >= start:
+            if horizons[end - 1] >= start:
                 here = offsets[row] + start // PANEL
                 after = (
                     here + KV_TILE_BLOCKS if start + KV_TILE <= positions[row] else offsets[last]
@@ -216,6 +218,7 @@ def attend(
                 _attend_kv_tile(
                     start,
                     positions[row:end],
+                    horizons[row:end],
                     keys[:, kv_head],
                     values[:, kv_head],
                     block_tables[here:],

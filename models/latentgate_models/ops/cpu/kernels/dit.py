@@ -7,6 +7,7 @@ from latentgate_models.ops.cpu.tile import PANEL, times_panel
 from latentgate_models.ops.cpu.vector import LANES, Array, fma, load, scale, splat, store, total
 
 TOKEN_TILE = 16  # tokens of one task
+GELU = 2 * (2 / np.pi) ** 0.5  # in its tanh form
 
 
 def modulate(

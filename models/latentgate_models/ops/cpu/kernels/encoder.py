@@ -1,11 +1,21 @@
-"""The kernels that a text encoder needs beyond a decoder's and a DiT's."""
+"""The kernels that an encoder needs beyond a decoder's and a DiT's."""
 
 import numpy as np
 
 from latentgate_models.ops.cpu.kernels import dit
-from latentgate_models.ops.cpu.kernels.dit import TOKEN_TILE
+from latentgate_models.ops.cpu.kernels.dit import GELU, TOKEN_TILE
 from latentgate_models.ops.cpu.tile import PANEL
-from latentgate_models.ops.cpu.vector import LANES, Array, exp, fma, helper, if_less, load, store
+from latentgate_models.ops.cpu.vector import (
+    LANES,
+    Array,
+    exp,
+    fma,
+    helper,
+    if_less,
+    load,
+    scale,
+    store,
+)
 
 # Half of erfc(x / √2) is t (a₁ + t (a₂ + ...)) exp(-x² / 2), with t = 1 / (1 + P x), to within
 # 1e-7: formula 7.1.26 of Abramowitz and Stegun.
@@ -14,7 +24,7 @@ A1, A2, A3, A4, A5 = (
     np.float32(a / 2) for a in (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 )
 
-_pack_kv, _attend = helper(dit.pack_kv), helper(dit.attend)
+_activate, _pack_kv, _attend = helper(dit.activate), helper(dit.pack_kv), helper(dit.attend)
 
 
 def gelu(tile: int, _: int, x: Array, out: Array) -> None:
@@ -27,6 +37,12 @@ def gelu(tile: int, _: int, x: Array, out: Array) -> None:
             series = t * fma(t, fma(t, fma(t, fma(t, A5, A4), A3), A2), A1)
             tail = series * exp(value * value * -0.5)
             store(target, i, value * if_less(value, 0, tail, 1 - tail))
+
+
+def gelu_tanh(tile: int, thread: int, x: Array, out: Array) -> None:
+    for row in range(tile * TOKEN_TILE, min((tile + 1) * TOKEN_TILE, len(x))):
+        scale(x[row], 1, out[row])
+    _activate(tile, thread, out, GELU, 0.044715 * GELU)
 
 
 def attend(

@@ -53,7 +53,7 @@ def attention(
         shape = count, heads, splits, 2 * columns
         partial = q.new_empty(shape, dtype=torch.float32) if splits > 1 else None
         _attend[count, heads // tile_heads, splits](
-            *(q, kv_cache, out, partial, tiles, plan.block_tables, config.sinks),
+            *(q, kv_cache, out, partial, tiles, plan.block_tables, config.sinks, config.horizons),
             *(float(config.scale), *q.stride()[:2], *out.stride()[:2]),
             WINDOW=config.window or 0,
             CHUNKED=config.chunked,
@@ -80,7 +80,7 @@ def attention(
         splits = min(max(PROGRAMS // (decodes * kv_heads), 1), SPLITS)
         if invariant:
             splits = SEGMENTS.value if splits > 2 else 1
-        launch(plan.decode_tiles, 1, group, splits)
+        launch(plan.decode_tiles, 1, group, splits if config.horizons is None else 1)
     if len(plan.prefill_tiles):
         launch(plan.prefill_tiles, Q_TILE, 1, 1)
 
@@ -94,6 +94,7 @@ def _attend(
     tiles: tl.tensor,
     block_tables: tl.tensor,
     sinks: tl.tensor,
+    horizons: tl.tensor,
     scale: tl.tensor,
     q_row: tl.tensor,
     q_head: tl.tensor,
@@ -125,7 +126,11 @@ def _attend(
     inside = (tokens < count)[:, None] & (columns < DIM)
     queries = tl.load(q + (rows * q_row + heads * q_head)[:, None] + columns, inside, 0.0)
 
-    end, oldest = start + count, 0
+    end, oldest, ahead = start + count, 0, 0
+    if horizons is not None:
+        end = tl.load(horizons + first_row + count - 1) + 1
+        ahead = (tl.load(horizons + rows, tokens < count, 0) - (start + tokens))[:, None]
+        ahead = tl.maximum(ahead, 0)
     if WINDOW > 0:
         oldest = tl.maximum(start - WINDOW + 1, 0) // BLOCK_SIZE
     blocks, segments = tl.cdiv(end, BLOCK_SIZE), 1
@@ -166,7 +171,7 @@ def _attend(
             # Otherwise every row sees all of the block.
             if WINDOW > 0 or (number + 1) * BLOCK_SIZE > start:
                 age = (start + tokens)[:, None] - positions[None, :]
-                seen = age >= 0
+                seen = age >= -ahead
                 if CHUNKED:
                     seen = seen & (age <= ((start + tokens) % WINDOW)[:, None])
                 elif WINDOW > 0:

@@ -6,6 +6,7 @@ asks for, and whether an earlier layer had the same keys.
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from latentgate_models.text.models.layers.step import Step
 
 # transformers asks only the first for masks. The second spares later passes that work.
 FIRST_PASS, LATER_PASSES = "latentgate_first_pass", "latentgate"
+BIDIRECTIONAL_PASS = "latentgate_bidirectional"  # its masks say which layers see ahead in an image
 # Tensors that layers pass on, and that no attention function acts on.
 UNUSED = {"position_ids", "logits_to_keep", "input_ids", "cache_position"}
 
@@ -47,7 +49,9 @@ class PagedAttention:
         self._calls: Counter[Any] = Counter()
         self._seen: list[tuple[Tensor, Tensor, _Layer]] = []  # keys and values of the first pass
 
-    def begin(self) -> None:
+    def begin(self, horizons: Tensor | None = None) -> None:
+        """`horizons` are for the layers whose masks see ahead, in a `BIDIRECTIONAL_PASS`."""
+        self._horizons = horizons
         self._calls.clear()
         self._seen.clear()
 
@@ -65,6 +69,8 @@ class PagedAttention:
         if call not in self._layers:
             self._layers[call] = self._describe(call, query, key, value, attention_mask, options)
         cache, spec, config = self._layers[call]
+        if getattr(attention_mask, "sees_ahead", False):
+            config = replace(config, horizons=self._horizons)
         latent = getattr(module, "latent", None)
         q, k, v = (x[0].transpose(0, 1).to(step.ops.dtype) for x in (query, key, value))
         padded = [_widened(x, spec.head_dim) for x in (latent.absorb(q) if latent else q, k, v)]
@@ -129,17 +135,28 @@ def _describe_mask(
     q_length: int,
     kv_length: int,
     mask_function: Callable[..., Tensor],
+    config: Any,
     local_size: int | None = None,
     device: Any = None,
     **_: Any,
 ) -> Tensor:
     """A blank mask that carries its description."""
     mask: Any = torch.zeros(1, 1, q_length, kv_length, device=device)
-    mask.described = Mask()
-    if local_size:
+    mask.described = Mask(local_size)
+    if local_size and local_size == getattr(config, "attention_chunk_size", None):
         # A window lets the first token of the second chunk see the one before it.
         indices = torch.tensor([0, 0, local_size, local_size - 1], device=device)
         mask.described = Mask(local_size, chunked=not mask_function(*indices))
+    return mask  # type: ignore[no-any-return]
+
+
+def _look_ahead(
+    q_length: int, mask_function: Callable[..., Tensor], device: Any = None, **_: Any
+) -> Tensor:
+    """A blank mask that says whether any row sees the next."""
+    rows, first = torch.arange(q_length - 1, device=device), torch.tensor(0, device=device)
+    mask: Any = torch.zeros((), device=device).expand(1, 1, q_length, q_length)
+    mask.sees_ahead = bool(mask_function(first, first, rows, rows + 1).any())
     return mask  # type: ignore[no-any-return]
 
 
@@ -149,4 +166,6 @@ def _attend(module: Any, *args: Any, **options: Any) -> tuple[Tensor, None]:
 
 AttentionInterface.register(FIRST_PASS, _attend)
 AttentionInterface.register(LATER_PASSES, _attend)
+AttentionInterface.register(BIDIRECTIONAL_PASS, _attend)
 AttentionMaskInterface.register(FIRST_PASS, _describe_mask)
+AttentionMaskInterface.register(BIDIRECTIONAL_PASS, _look_ahead)

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from latentgate_models.loader.lazy import LazyTensor, stored, widen_parameters
+from latentgate_models.loader.lazy import LazyTensor, stored
 from latentgate_models.ops import Ops
 from latentgate_models.text.models.layers.experts import as_experts
 from latentgate_models.text.models.layers.linear import EmbeddingTable, Linear, PackedWeight
 from latentgate_models.text.models.layers.rowwise import as_rms_norm, as_swiglu_mlp
 from latentgate_models.text.models.layers.step import Step
 from latentgate_models.text.models.lora import Adapter
+from latentgate_models.text.models.transformers_loader import move_parameters
 
 ROUTER = re.compile("Router|Gate$|Gating")
 ONE_EXPERT = re.compile(r"experts\.\d+\.")  # its rows are a choice of the step's
@@ -35,12 +36,7 @@ def replace_rowwise_layers(network: Any, step: Step, adapters: Mapping[str, Adap
     _replace(network, _Packer(network, step, adapters).pack)
     for name, adapter in adapters.items():
         adapter.check_all_used(name)
-    text = text_modules(network)
-    widen_parameters(text, ops.dtype)
-    for parameter in text.parameters():
-        parameter.data = parameter.to(ops.device, ops.dtype)
-    for buffer in text.buffers():
-        buffer.data = buffer.to(ops.device)
+    move_parameters(text_modules(network), ops)
     _replace(network, lambda _, module: _fused(module, ops))
 
 

@@ -57,16 +57,25 @@ class Verdict(NamedTuple):
 
 
 def choose_path(config: PreTrainedConfig) -> Verdict:
-    """The verdict is remembered for this config, these libraries and this code."""
-    identity = config.to_json_string(use_diff=False), transformers.__version__, torch.__version__
+    verdict = Verdict(*remembered("the batched paths", config, partial(check, config)))
+    if verdict.path is None:
+        raise LoadError(f"this {config.model_type} is no causal language model: {verdict.reason}")
+    return verdict
+
+
+def remembered(
+    subject: str, config: PreTrainedConfig, run: Callable[[], tuple[Any, Any]], *more: str
+) -> tuple[Any, Any]:
+    """A check's verdict, kept for this config, these libraries, this code and `more`."""
+    versions = transformers.__version__, torch.__version__
+    identity = subject, config.to_json_string(use_diff=False), *versions, *more
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "latentgate"
     file = home / "checks" / f"{sha256(repr((identity, _source())).encode()).hexdigest()}.json"
     with suppress(OSError, ValueError, TypeError):
-        if (verdict := Verdict(*json.loads(file.read_bytes()))).path in PATHS:
-            return verdict
-    logger.info("checking the batched paths against transformers, once for this config")
-    if (verdict := check(config)).path is None:
-        raise LoadError(f"this {config.model_type} is no causal language model: {verdict.reason}")
+        first, second = json.loads(file.read_bytes())
+        return first, second
+    logger.info("checking %s against transformers, once for this config", subject)
+    verdict = run()
     with suppress(OSError):  # then the next start checks again
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(verdict))
@@ -75,9 +84,9 @@ def choose_path(config: PreTrainedConfig) -> Verdict:
 
 @torch.no_grad()
 def check(config: PreTrainedConfig) -> Verdict:
-    with _quiet(), torch.random.fork_rng([]):
+    with quiet(), torch.random.fork_rng([]):
         try:
-            twin = _Twin(config)
+            twin = Twin(config)
         except Exception as error:  # a family may refuse a config in any way
             return Verdict(UNCHECKED, f"no small twin of it could be built ({first_line(error)})")
         reasons: list[str] = []
@@ -88,11 +97,11 @@ def check(config: PreTrainedConfig) -> Verdict:
     return Verdict(None, reasons[-1])
 
 
-class _Twin:
+class Twin:
     def __init__(self, config: PreTrainedConfig) -> None:
         generator, lengths = torch.Generator().manual_seed(0), map(sum, zip(*STEPS, strict=True))
         self._sequences = [torch.randint(8, 200, (n,), generator=generator) for n in lengths]
-        self._expected = cache(self._own_logits)
+        self._expected = cache(lambda seed: self.own_logits(randomize(self._build(), seed)))
         failure = ValueError("it stays too large")
         for fields in twin_configs(config):
             self._build = partial(build_twin, type(config), fields)
@@ -104,15 +113,14 @@ class _Twin:
                 failure = ValueError(first_line(error))
         raise failure
 
-    def _own_logits(self, seed: int) -> list[Tensor]:
-        twin = randomize(self._build(), seed)
+    def own_logits(self, twin: Any) -> list[Tensor]:
         return [twin(input_ids=s[None], use_cache=False).logits[0] for s in self._sequences]
 
     def disagreement(self, path: str) -> str | None:
         for seed in SEEDS:
             try:
                 network = PATHS[path](randomize(self._build(), seed), ReferenceOps(), {})
-                ours, theirs = self._logits(network), torch.cat(self._expected(seed))
+                ours, theirs = self.batched_logits(network), torch.cat(self._expected(seed))
                 errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)
             except NotPagedError as error:
                 return str(error)
@@ -125,7 +133,7 @@ class _Twin:
                 break
         return f"its logits differed from transformers' by {errors.max():.2%}"
 
-    def _logits(self, network: Network) -> Tensor:
+    def batched_logits(self, network: Network) -> Tensor:
         """Of every token, sequence after sequence."""
         count, blocks = len(self._sequences), max(map(len, self._sequences)) // 16 + 1
         network.allocate(CacheSize(count * blocks, states=count))
@@ -135,22 +143,30 @@ class _Twin:
             for i, (sequence, size) in enumerate(zip(self._sequences, step, strict=True)):
                 if size:
                     start = sum(map(len, logits[i]))
-                    spans[i] = Span(
-                        sequence[start : start + size].tolist(),
-                        start,
-                        list(range(i, count * blocks, count)),
-                        outputs=size,
-                        state=StateSlots(i if start else -1, ((size, i),)),
-                        long_rope=len(sequence) > (network.short_context or len(sequence)),
-                    )
+                    table, chunk = range(i, count * blocks, count), range(start, start + size)
+                    spans[i] = checked_span(network, sequence.tolist(), chunk, table, i)
             rows = network.forward(list(spans.values()), []).clone()
             for i, own in zip(spans, rows.split([size for size in step if size]), strict=True):
                 logits[i].append(own)
         return torch.cat([part for own in logits for part in own])
 
 
+def checked_span(
+    network: Network, tokens: list[int], chunk: range, table: range, slot: int
+) -> Span:
+    """A chunk of a sequence, with logits for all of it."""
+    return Span(
+        tokens[chunk.start : chunk.stop],
+        chunk.start,
+        list(table),
+        outputs=len(chunk),
+        state=StateSlots(slot if chunk.start else -1, ((len(chunk), slot),)),
+        long_rope=len(tokens) > (network.short_context or len(tokens)),
+    )
+
+
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """transformers' advice about a twin would only puzzle."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()

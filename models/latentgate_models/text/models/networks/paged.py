@@ -14,6 +14,7 @@ from latentgate_models.text.models.layers.latent import compress_cache
 from latentgate_models.text.models.layers.recurrent import replace_recurrent_layers
 from latentgate_models.text.models.lora import Adapter
 from latentgate_models.text.models.networks.base import Network
+from latentgate_models.text.models.vision import prompt
 
 TRACED_ROWS = 64  # in larger steps Python hardly counts, and shapes are many
 # torch computes the end of a tensor without vectors, and there these round differently.
@@ -39,41 +40,29 @@ class PagedNetwork(Network):
                 module.register_forward_pre_hook(
                     lambda _, args, options, more=offsets: (args, options | more), with_kwargs=True
                 )
-        # Tokens are looked up before the pass, so that other embeddings can take their place.
+        # Tokens are looked up before the pass, which may be a replay.
         table = network.get_input_embeddings()
         self._embed, table.forward = table.forward, lambda _: self._embedded.clone()
         self._use_attention(attention.FIRST_PASS)
         self._dry_run()
         self._use_attention(attention.LATER_PASSES)
 
-    def embed(self, spans: Sequence[Span]) -> Tensor:
-        """[rows, width]"""
-        tokens = [token for span in spans for token in span.tokens]
-        return self._embed(torch.tensor([tokens]))[0]  # type: ignore[no-any-return]
-
     @torch.no_grad()
-    def forward(
-        self,
-        spans: Sequence[Span],
-        copies: Sequence[tuple[int, int]],
-        embeddings: Tensor | None = None,
-        positions: Tensor | None = None,
-    ) -> Tensor:
-        """`embeddings` stand for `embed(spans)`. `positions`, [axes, rows], are for the rotary
-        embedding alone: the cache and the masks go by the spans."""
+    def forward(self, spans: Sequence[Span], copies: Sequence[tuple[int, int]]) -> Tensor:
         self._begin(spans, copies)
         step, batch = self._step, self._step.batch
-        tokens = self._hold("tokens", torch.tensor([t for span in spans for t in span.tokens]))
-        embeddings = self.embed(spans) if embeddings is None else embeddings
-        self._embedded = self._hold("embeddings", embeddings)[None]
-        if positions is not None:
+        ids = torch.tensor([token for span in spans for token in span.tokens])
+        tokens = self._hold("tokens", ids)
+        self._embedded = self._hold("embeddings", self._embed(ids[None])[0])[None]
+        # These are for the rotary embedding alone: the cache and the masks go by the spans.
+        if (positions := prompt.rotary_positions(spans)) is not None:
             positions = self._hold("positions", positions.T).T
         if self.short_context:
             flags = [span.long_rope for span in spans for _ in span.tokens]
             step.long_rope = self._hold("long_rope", torch.tensor(flags))
 
-        def run() -> Tensor:
-            self._attention.begin()
+        def run(horizons: Tensor | None = None, **images: Any) -> Tensor:
+            self._attention.begin(horizons)
             with _SameRounding():
                 logits: Tensor = self._network(
                     input_ids=tokens[None],
@@ -84,15 +73,30 @@ class PagedNetwork(Network):
                     attention_mask=None if step.bound else torch.ones_like(tokens[None]),
                     logits_to_keep=batch.outputs.long(),
                     use_cache=False,
+                    **images,
                 ).logits[0]
             if logits.shape[0] > batch.outputs.shape[0]:  # it has no `logits_to_keep`
                 logits = logits[batch.outputs.long()]
             return logits.to(step.ops.dtype).contiguous()
 
+        if any(map(prompt.has_image_tokens, spans)):
+            return self._with_images(spans, run)
         if batch.rows > TRACED_ROWS or not step.bound:
             return run()
         key = id(self), batch.shape, tuple(step.lora_segments.values()), positions is None
         return step.ops.trace(key, run)
+
+    def _with_images(self, spans: Sequence[Span], run: Callable[..., Tensor]) -> Tensor:
+        device, image_token = self._step.ops.device, self._network.config.image_token_id
+        images = prompt.encoder_outputs(spans, image_token, self._embed)
+        images |= prompt.token_types(spans, device)
+        if (horizons := prompt.horizons(spans)) is None:
+            return run(**images)
+        self._use_attention(attention.BIDIRECTIONAL_PASS)
+        try:
+            return run(horizons.to(device), **images)
+        finally:
+            self._use_attention(attention.LATER_PASSES)
 
     def _hold(self, name: str, values: Tensor) -> Tensor:
         """On the device, and at one address in all the steps that are traced."""

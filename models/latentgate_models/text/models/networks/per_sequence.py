@@ -25,6 +25,7 @@ from latentgate_models.text.models.layers.recurrent import replace_recurrent_lay
 from latentgate_models.text.models.layers.rowwise import SwigluMlp
 from latentgate_models.text.models.lora import Adapter, lora_segments
 from latentgate_models.text.models.networks.base import Network
+from latentgate_models.text.models.vision import prompt
 
 
 class Feed(Enum):
@@ -124,11 +125,11 @@ class PerSequenceNetwork(Network):
             ends = [end]
         for stop in ends:
             wanted = min(stop - (end - span.outputs), stop - sequence.cached)
-            result = self._advance(sequence, stop, max(wanted, 1))
+            result = self._advance(sequence, stop, max(wanted, 1), span.images)
             if wanted > 0:
                 logits.append(result[-wanted:])
 
-    def _advance(self, sequence: _Sequence, end: int, outputs: int) -> Tensor:
+    def _advance(self, sequence: _Sequence, end: int, outputs: int, images: Any) -> Tensor:
         caches = self._feed is not Feed.NOTHING
         tokens = torch.tensor(
             [sequence.tokens[sequence.cached : end]], device=self._step.ops.device
@@ -136,6 +137,8 @@ class PerSequenceNetwork(Network):
         options = sequence.cache | ({"logits_to_keep": outputs} if self._keeps_logits else {})
         if self._needs_positions:
             options["position_ids"] = torch.arange(sequence.cached, end, device=tokens.device)[None]
+        if images:
+            options |= self._image_arguments(sequence, end, images)
         output = self._network(input_ids=tokens, use_cache=caches, **options)
         if caches:
             name = next((name for name in ALL_CACHE_NAMES if name in output), None)
@@ -143,6 +146,18 @@ class PerSequenceNetwork(Network):
                 raise ValueError("it returns no cache")
             sequence.cache, sequence.cached = {name: output[name]}, end
         return output.logits[0]  # type: ignore[no-any-return]
+
+    def _image_arguments(self, sequence: _Sequence, end: int, images: Any) -> dict[str, Any]:
+        whole = Span(sequence.tokens[:end], 0, [], 0, images=images)
+        new = whole._replace(tokens=whole.tokens[sequence.cached :], start=sequence.cached)
+        device, network, arguments = self._step.ops.device, self._network, dict[str, Any]()
+        if (positions := prompt.rotary_positions([new])) is not None:
+            arguments["position_ids"] = positions[:, None].to(device)
+        if prompt.has_image_tokens(new):
+            table = network.get_input_embeddings()
+            arguments |= prompt.encoder_outputs([new], network.config.image_token_id, table)
+            arguments |= prompt.token_types([whole], device)  # masks index them by position
+        return arguments
 
 
 def _meet(layer: Callable[..., Tensor], stateful: bool, *args: Any, **options: Any) -> Tensor:

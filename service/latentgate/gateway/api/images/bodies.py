@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import UploadFile
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
-from latentgate.gateway.api.images import data_urls
+from latentgate.gateway import data_urls
 from latentgate.gateway.api.images import unsupported as unsupported_fields
 from latentgate.gateway.json import Items, refuse
 from latentgate.gateway.submit import GenerationBody

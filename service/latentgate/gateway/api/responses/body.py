@@ -35,10 +35,11 @@ class ContentPart(Body):
     text: str = ""
     refusal: str = ""
     image_url: str = ""
+    detail: str | None = None
 
     def for_chat(self) -> Json:
         if self.type == "input_image":
-            return image_part(self.image_url)
+            return image_part(self.image_url, self.detail)
         return {"type": "text", "text": self.text or self.refusal}
 
 

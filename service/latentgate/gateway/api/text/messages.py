@@ -1,14 +1,24 @@
 """Conversations as clients write them, turned into the one form that chat templates take."""
 
-from typing import Annotated, Any, Literal
+from hashlib import sha256
+from typing import Annotated, Any, Literal, Self
 
 import pydantic_core
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    field_validator,
+    model_validator,
+)
 
+from latentgate.gateway import data_urls
 from latentgate.gateway.api.text import unsupported as unsupported_fields
 from latentgate.gateway.json import Body, Items
 from latentgate.gateway.json_limits import parse_embedded
 from latentgate_models.contract import RequestError
+from latentgate_models.contract.image_limits import MAX_CHAT_IMAGES
 from latentgate_models.contract.text import Chat, Json
 
 MAX_SCHEMA_BYTES = 256 << 10
@@ -83,18 +93,39 @@ class ToolCall(Body):
     function: Call
 
 
+class ImageUrl(Body):
+    url: str = Field(description="A data URL. Nothing is fetched.")
+    detail: Literal["auto", "low", "high", "original"] = Field(
+        "auto", description="`low` first scales it down to fit 512 × 512."
+    )
+
+
 class Part(Body):
     unsupported = unsupported_fields.PART
 
     type: str = "text"
     text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
+    image_url: ImageUrl | None = None
 
     @field_validator("type")
     @classmethod
-    def _only_text(cls, kind: str) -> str:
-        if kind not in ("text", "input_text", "output_text", "refusal"):
-            raise ValueError(f"text models read only text parts, so remove this {kind[:40]!r} part")
+    def _text_or_image(cls, kind: str) -> str:
+        if kind not in ("text", "input_text", "output_text", "refusal", "image_url"):
+            raise ValueError(f"parts are `text` or `image_url`, so remove this {kind[:40]!r} part")
         return kind
+
+    @field_validator("image_url", mode="before")
+    @classmethod
+    def _wrapped(cls, url: object) -> object:
+        return {"url": url} if url and isinstance(url, str) else url or None
+
+    @model_validator(mode="after")
+    def _one_thing(self) -> Self:
+        if self.type == "image_url" and not self.image_url:
+            raise ValueError("an `image_url` part needs an `image_url`")
+        if self.image_url and self.text:
+            raise ValueError("give `text` and `image_url` a part each")
+        return self
 
 
 class Message(Body):
@@ -111,13 +142,28 @@ class Message(Body):
         None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
 
-    def for_template(self) -> Json:
+    def for_template(self, param: str, images: dict[str, bytes]) -> Json:
+        """`param` is its place in the request. Its files are added to `images`."""
         # Templates test whether a key is present, so empty ones are left out.
-        fields = {name: value for name, value in self.model_dump().items() if value}
-        texts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
-        content = "\n".join(filter(None, ["\n".join(texts), self.refusal]))
+        own = self.model_dump(exclude={"content"})
+        fields = {name: value for name, value in own.items() if value}
         role = "system" if self.role == "developer" else self.role
-        return fields | {"role": role, "content": content}
+        return fields | {"role": role, "content": self._content(param, images)}
+
+    def _content(self, param: str, images: dict[str, bytes]) -> str | list[Json]:
+        """Text, unless it has an image. Texts that follow each other become lines of one."""
+        parts: list[Json] = []
+        texts = [self.content] if isinstance(self.content, str) else []
+        for i, part in enumerate(self.content if isinstance(self.content, list) else []):
+            if not (image := part.image_url):
+                texts.append(part.text)
+                continue
+            file = data_urls.decode(image.url, f"{param}.content[{i}].image_url")
+            images[digest := sha256(file).hexdigest()] = file
+            shown = {"type": "image", "image": digest, "detail": image.detail}
+            parts, texts = [*parts, {"type": "text", "text": "\n".join(texts)}, shown], []
+        text = "\n".join(filter(None, ["\n".join(texts), self.refusal]))
+        return [*parts, {"type": "text", "text": text}] if parts else text
 
 
 class Reasoning(Body):
@@ -167,10 +213,16 @@ class Conversation(Body):
         if self.reasoning.enabled is not None:
             thinking["enable_thinking"] = self.reasoning.enabled
         tools = [] if self.tool_choice == "none" else self.tools
+        lists = (each.content for each in self.messages if isinstance(each.content, list))
+        if (count := sum(bool(p.image_url) for parts in lists for p in parts)) > MAX_CHAT_IMAGES:
+            message = f"A chat takes {MAX_CHAT_IMAGES} images at most, not {count}."
+            raise RequestError(message, "messages")
+        images: dict[str, bytes] = {}
         return Chat(
-            [message.for_template() for message in self.messages],
+            [each.for_template(f"messages[{i}]", images) for i, each in enumerate(self.messages)],
             [tool.model_dump(exclude_none=True) for tool in tools],
             thinking | self.chat_template_kwargs,
             not continues and self.add_generation_prompt is not False,
             continues,
+            images,
         )

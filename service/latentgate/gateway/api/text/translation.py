@@ -41,8 +41,8 @@ def parts(content: str | list[Json]) -> list[Json]:
     )
 
 
-def image_part(url: str) -> Json:
-    return {"type": "image_url", "image_url": {"url": url}}
+def image_part(url: str, detail: str | None = None) -> Json:
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
 def tool_call(call_id: str, name: str, arguments: Json | str) -> Json:

@@ -108,8 +108,8 @@ MESSAGE = {
 
 # vLLM takes these parts without a `type`.
 PART = refuse(
-    "text models read only text parts, so remove this part",
-    "image_url image_embeds audio_url audio_embeds input_audio video_url file",
+    "parts are `text` or `image_url`, so remove this part",
+    "image_embeds audio_url audio_embeds input_audio video_url file",
 )
 
 TOOL = refuse("send only the tools that the model should see", "defer_loading")

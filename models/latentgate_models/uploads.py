@@ -14,11 +14,11 @@ READ_BYTES = 1024  # between checks of the time: a JPEG's scan of every pixel ca
 STRIP_PIXELS = 1 << 20  # converted at once, so that only the file's pixels and the result are whole
 
 
-def read_upload(data: bytes, param: str) -> Image.Image:
+def read_upload(data: bytes, param: str, name: str = "") -> Image.Image:
     """An upright sRGB image with alpha."""
     with (
-        budget.cpu_limit(MAX_SECONDS, f"Decoding {param}", param),
-        open_upload(data, param) as image,
+        budget.cpu_limit(MAX_SECONDS, f"Decoding {name or param}", param),
+        open_upload(data, param, name) as image,
     ):
         image.decodermaxblock = READ_BYTES  # type: ignore[attr-defined]
         ImageOps.exif_transpose(image, in_place=True)

@@ -28,7 +28,7 @@ DataUrl = Annotated[str, BeforeValidator(_unwrapped)]
 def decode(url: str, param: str) -> bytes:
     """The bytes of a data URL, or of bare base64."""
     if not (header := HEADER.match(url)) and ADDRESS.match(url):
-        message = f"{param} is never fetched. Send it as data:image/png;base64,... or as a file."
+        message = f"{param} is never fetched. Send it as data:image/png;base64,... instead."
         raise RequestError(message, param)
     try:
         return base64.b64decode(url[header.end() if header else 0 :] + "==")
