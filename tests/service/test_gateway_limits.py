@@ -18,8 +18,9 @@ from tests.streams import text_of
 
 ONE_TOKEN = {"model": "counter", "max_tokens": 1}
 BODY = ONE_TOKEN | {"prompt": "go"}
-POST = b"POST /v1/completions HTTP/1.1\r\nauthorization: Bearer a\r\n"
-HEALTH = b"GET /health HTTP/1.1\r\n"
+KEYLESS = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\n"
+POST = KEYLESS + b"authorization: Bearer a\r\n"
+HEALTH = b"GET /health HTTP/1.1\r\nhost: x\r\n"
 
 
 def serve(cluster):
@@ -74,7 +75,7 @@ def test_clients_that_keep_us_waiting_are_closed(server):
     idle.sendall(b"\r\n")  # uvicorn takes any byte for the end of idleness
     headers = connect(server, HEALTH + b"x: ")
     body = connect(server, POST + b"content-length: 9000\r\n\r\n{")
-    keyless = connect(server, b"POST /v1/completions HTTP/1.1\r\ncontent-length: 9000\r\n\r\n{")
+    keyless = connect(server, KEYLESS + b"content-length: 9000\r\n\r\n{")
     with pytest.raises(ConnectionError):
         for _ in range(100):  # a trickle earns no time
             body.sendall(b" ")
