@@ -6,11 +6,14 @@ import secrets
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from http.client import HTTPResponse
 from itertools import cycle, islice, pairwise
 from pydoc_data.topics import topics
 from time import perf_counter
 from typing import Any, NamedTuple
 from urllib.request import Request, urlopen
+
+import msgspec
 
 
 class Workload(NamedTuple):
@@ -88,17 +91,15 @@ class Target:
         body = {name: value for name, value in (body | self.extra).items() if value is not None}
         start, arrivals, count = perf_counter(), [], 0
         with self._open("chat/completions", body) as response:
-            for line in response:
-                if line.startswith(b"data: {"):
-                    chunk = json.loads(line[6:])
-                    if "error" in chunk:
-                        raise OSError(f"the server reported {chunk['error']}")
-                    deltas = (choice["delta"] for choice in chunk["choices"])
-                    if any(
-                        value for delta in deltas for key, value in delta.items() if key != "role"
-                    ):
-                        arrivals.append(perf_counter())
-                    count = (chunk.get("usage") or {}).get("completion_tokens", count)
+            for arrived, chunk in _chunks(response):
+                if "error" in chunk:
+                    raise OSError(f"the server reported {chunk['error']}")
+                for choice in chunk["choices"]:
+                    choice["delta"].pop("role", None)
+                    if any(choice["delta"].values()):
+                        arrivals.append(arrived)
+                if usage := chunk.get("usage"):
+                    count = usage["completion_tokens"]
         arrivals = arrivals or [perf_counter()]
         pause = max((later - earlier for earlier, later in pairwise(arrivals)), default=0)
         return Timing(count or len(arrivals), arrivals[0] - start, pause)
@@ -107,3 +108,14 @@ class Target:
         headers = {"content-type": "application/json", "authorization": f"Bearer {self.api_key}"}
         data = None if body is None else json.dumps(body).encode()
         return urlopen(Request(f"{self.url}/v1/{path}", data, headers), timeout=600)
+
+
+def _chunks(response: HTTPResponse) -> Iterator[tuple[float, Any]]:
+    """Each with its time of arrival. Reading line by line would be slower than a GPU."""
+    rest = b""
+    while data := response.read1():
+        *lines, rest = (rest + data).split(b"\n")
+        arrived = perf_counter()
+        for line in lines:
+            if line.startswith(b"data: {"):
+                yield arrived, msgspec.json.decode(line[6:])
