@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from latentgate_models.contract import Engine, Job, LoadError, first_line
+from latentgate_models.contract import TEXT_ONLY, Engine, Job, LoadError, first_line
 from latentgate_models.contract.text import Json, TextRequest
 from latentgate_models.loader.checkpoint import read_config, read_generation_config
 from latentgate_models.loader.gguf.names import is_gguf
@@ -27,6 +27,7 @@ from latentgate_models.text.inputs.generation_config import (
     merge_defaults,
     not_applied,
 )
+from latentgate_models.text.inputs.images import ImageInputs
 from latentgate_models.text.inputs.processor import InputProcessor
 from latentgate_models.text.inputs.tokenizer import Vocabulary
 from latentgate_models.text.limits import Limits
@@ -127,6 +128,7 @@ class _Weights(NamedTuple):
     cache_specs: list[CacheSpec]
     with_cache: Callable[[CacheSize, int], Model]  # given the context length too
     short_context: int | None = None  # LongRoPE's
+    images: ImageInputs | str = TEXT_ONLY  # or why it reads none
 
 
 @dataclass
@@ -167,7 +169,9 @@ class _Loader:
         scheduler = Scheduler.for_cache(
             cache_size, ops.block_size, limits.max_sequences, limits.step_tokens
         )
-        inputs = InputProcessor(checkpoint.vocabulary, context, checkpoint.defaults, loras)
+        inputs = InputProcessor(
+            checkpoint.vocabulary, context, checkpoint.defaults, loras, images=weights[0].images
+        )
         short = weights[0].short_context
         return TextEngine(runner, inputs, scheduler, proposer, LongRope(short) if short else None)
 
@@ -195,9 +199,12 @@ class _Loader:
         from latentgate_models.text.models.networks.load import load_batched
 
         folder, config = self.checkpoint.folder, self.checkpoint.config
-        network = load_batched(folder, config, self.ops, _adapters(loras))
+        network, reader = load_batched(folder, config, self.ops, _adapters(loras))
         return _Weights(
-            network.cache_specs, lambda size, _: network.allocate(size), network.short_context
+            network.cache_specs,
+            lambda size, _: network.allocate(size),
+            network.short_context,
+            reader if isinstance(reader, str) else ImageInputs(reader),
         )
 
     def diffusion(self) -> Engine[Any]:

@@ -13,13 +13,16 @@ from latentgate_models.text.models.networks.base import Network
 from latentgate_models.text.models.networks.check import PATHS, choose_path
 from latentgate_models.text.models.networks.twin import network_class
 from latentgate_models.text.models.transformers_loader import widen_buffers
+from latentgate_models.text.models.vision.load import load_image_reader
+from latentgate_models.text.models.vision.reader import ImageReader
 
 logger = logging.getLogger(__name__)
 
 
 def load_batched(
     folder: Path, config: PreTrainedConfig, ops: Ops, adapters: Mapping[str, Adapter]
-) -> Network:
+) -> tuple[Network, ImageReader | str]:
+    """And what reads its prompts' images, or why nothing does."""
     kind = network_class(config)
     path, reason = choose_path(config)
     if reason:
@@ -30,4 +33,5 @@ def load_batched(
     # The check saw eager attention, and some fused kinds leave out a soft cap.
     network = read_network(kind, folder, attn_implementation="eager")
     widen_buffers(network, ops)
-    return PATHS[str(path)](network, ops, adapters)
+    batched = PATHS[str(path)](network, ops, adapters)
+    return batched, load_image_reader(folder, config, network, str(path), ops)

@@ -20,7 +20,6 @@ from latentgate_models.text.core.cache_spec import CacheSize
 from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.models.networks.base import Network
 from latentgate_models.text.models.networks.check import Twin, checked_span, quiet
-from latentgate_models.text.models.networks.twin import VOCABULARY
 from latentgate_models.text.models.vision.reader import ImageReader
 
 SIZES = (384, 96), (96, 192)  # the first is encoded: few tiles, where a processor cuts any
@@ -77,11 +76,11 @@ class _ImageTwin(Twin):
             for name, x in inputs.items()
             if not re.match("attention_mask|pixel_values|image_patches", name)
         }
-        # A twin has few tokens, so those that its config names get its last ones.
+        # A twin has few tokens, so those that its config names get small ids that no text has.
         config, small = copy.deepcopy(config), dict[int, int]()
         for name, token in vars(config).items():
             if re.search("token_(id|index)$", name) and isinstance(token, int):
-                setattr(config, name, small.setdefault(token, VOCABULARY - 2 - len(small)))
+                setattr(config, name, small.setdefault(token, 200 + len(small)))
         tokens = [small.get(token, 8 + token % 192) for token in prompt] + REPLY
         self._tokens = [[8 + i % 192 for i in range(len(tokens))], tokens]
         super().__init__(config)

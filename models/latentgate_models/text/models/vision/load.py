@@ -35,6 +35,8 @@ def _load(
 ) -> ImageReader | str:
     if not (network._supports_mm_encoder_outputs() and hasattr(config, "image_token_id")):
         return "its network cannot take an image apart from the rest of the prompt"
+    if config.image_token_id >= config.get_text_config().vocab_size:
+        return "its image token lies outside its vocabulary"
     try:
         processor = read_processor(folder, config)
         reader = ImageReader(network, processor, ImageEncoder(network, ops))
