@@ -39,8 +39,8 @@ PREPARE_FAULTS = {
 class Counter:
     """Counts up from the seed. Words of the prompt make it misbehave at its third token."""
 
-    def __init__(self, capacity, adapters):
-        self.info = ModelInfo("text", capacity, 100_000, adapters)
+    def __init__(self, capacity, adapters, kind="text"):
+        self.info = ModelInfo(kind, capacity, 100_000, adapters)
         self.jobs = {}
         self.pace = float(os.environ.get("PACE", 0.01))
 
@@ -109,6 +109,8 @@ def load_engine(model, settings, share=1.0):
         signal.raise_signal(signal.Signals[model])
     if model == "counter":
         return Counter(settings.max_sequences or 64, tuple(settings.adapters(model)))
+    if model in ("embedding", "rerank"):  # only to be listed
+        return Counter(1, (), model)
     from tests.parrot import parrot_engine
 
     return parrot_engine(Path(model))

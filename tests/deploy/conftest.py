@@ -15,6 +15,7 @@ class Service:
     metrics_ports: list[int]
     parrot: str  # the name of a text model that says what `say` dictates
     tokenizer: object
+    redis_url: str
 
 
 @pytest.fixture(scope="session")
@@ -32,4 +33,4 @@ def service(tmp_path_factory):
         gateway = cluster.gateway(url, "--metrics-port", ports[2], "--api-key", KEY, key=KEY)
         for model in "demo", parrot, "counter":
             gateway.wait_for_workers(model)
-        yield Service(gateway, KEY, ports, parrot, tokenizer)
+        yield Service(gateway, KEY, ports, parrot, tokenizer, url)

@@ -52,6 +52,7 @@ def create_app(
         summary="Text and image models behind OpenAI's API.",
         version=version("latentgate"),
         lifespan=lifespan,
+        docs_url=None,  # the playground serves it, with no CDN
         redoc_url=None,
         default_response_class=JsonResponse,
         responses=errors.DOCUMENTED,

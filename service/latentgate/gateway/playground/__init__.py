@@ -1,20 +1,28 @@
-"""The page at `/`. It is public; the requests that it makes carry the visitor's key."""
+"""The pages at `/` and `/docs`. They are public, and load nothing from elsewhere."""
 
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException
-from fastapi.responses import FileResponse
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import FileResponse, HTMLResponse
+from fastapi_swagger import resources as swagger_ui
 
 from latentgate.gateway.middleware.auth import ASSETS
 
-FOLDER = Path(__file__).parent
 TYPES = {
     ".html": "text/html",
     ".css": "text/css",
     ".js": "text/javascript",
+    ".mjs": "text/javascript",
     ".svg": "image/svg+xml",
+    ".txt": "text/plain",
 }
-FILES = {path.name: path for path in FOLDER.iterdir() if path.suffix in TYPES}
+FILES = {
+    path.relative_to(folder).as_posix(): path
+    for folder in (Path(__file__).parent, Path(swagger_ui.__file__).parent)
+    for path in folder.rglob("*")
+    if path.suffix in TYPES
+}
 HEADERS = {
     "cache-control": "no-cache",
     # Nothing inline runs, and no string can become markup, so a model's output stays text.
@@ -30,7 +38,18 @@ async def page() -> FileResponse:
     return await asset("index.html")
 
 
-@router.get(ASSETS + "{name}")
+@router.get("/docs")
+async def docs() -> HTMLResponse:
+    return get_swagger_ui_html(
+        openapi_url="openapi.json",
+        title="latentgate's API",
+        swagger_js_url=f".{ASSETS}swagger-ui-bundle.js",
+        swagger_css_url=f".{ASSETS}swagger-ui.css",
+        swagger_favicon_url=f".{ASSETS}icon.svg",
+    )
+
+
+@router.get(ASSETS + "{name:path}")
 async def asset(name: str) -> FileResponse:
     if not (path := FILES.get(name)):
         raise HTTPException(404)

@@ -1,3 +1,4 @@
+import { attachments } from "./attachments.js";
 import { byId, counted, element } from "./dom.js";
 import { filled, panel } from "./panel.js";
 
@@ -5,10 +6,18 @@ const form = byId("image");
 const [picture, stages, progress, caption, save] = "picture stages progress caption save"
   .split(" ")
   .map(byId);
+const state = form.querySelector(".state"); // of the job; the caption is the picture's
+const attached = attachments(form);
 
-const SETTINGS = "model prompt sampler num_inference_steps guidance_scale size seed".split(" ");
+const SETTINGS = "model prompt sampler num_inference_steps guidance_scale size strength seed";
 const ALWAYS = { stream: true, progress: true, partial_images: 3, embed_settings: true };
-const build = () => ({ ...filled(form, SETTINGS), ...ALWAYS });
+
+function build() {
+  const body = { ...filled(form, SETTINGS.split(" ")), ...ALWAYS };
+  const image = attached.get().map(({ file }) => file);
+  if (image.length) return { path: "v1/images/edits", body: { ...body, image } };
+  return { path: "v1/images/generations", body };
+}
 
 function addStage(source, label) {
   const button = element(
@@ -25,20 +34,25 @@ function addStage(source, label) {
   choose();
 }
 
-async function show(events) {
-  const { prompt, seed } = build();
+async function show(events, signal) {
+  const { prompt, seed } = build().body;
   const began = performance.now();
-  stages.replaceChildren();
   progress.removeAttribute("value");
-  caption.textContent = "Waiting for a worker…";
-  save.hidden = true;
-  let finished = false;
+  state.textContent = "Waiting for a worker…";
+  let reached = "", replaced = false, finished = false;
   try {
     for await (const event of events) {
       if (event.type.endsWith(".progress")) {
         Object.assign(progress, { max: event.steps, value: event.step });
-        caption.textContent = `Step ${event.step} of ${event.steps}`;
+        state.textContent = `Step ${event.step} of ${event.steps}`;
+        reached = ` at step ${event.step} of ${event.steps}`;
         continue;
+      }
+      if (!replaced) {
+        // The last picture stays, with its seed and Save, until there is one to take its place.
+        stages.replaceChildren();
+        caption.textContent = "";
+        save.hidden = replaced = true;
       }
       const source = `data:image/${event.output_format};base64,${event.b64_json}`;
       finished = event.type.endsWith(".completed");
@@ -54,8 +68,9 @@ async function show(events) {
     }
   } finally {
     progress.value = finished ? progress.max : 0;
-    if (!finished) caption.textContent = "";
+    const ending = signal.aborted ? `Stopped${reached}` : reached && `Failed${reached}`;
+    state.textContent = finished ? "" : ending;
   }
 }
 
-panel(form, "v1/images/generations", build, show);
+panel(form, build, show);
