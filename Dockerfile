@@ -30,13 +30,10 @@ RUN pip wheel --no-deps --wheel-dir /wheel .
 FROM build AS gateway-libraries
 RUN python requirements.py gateway > wanted.txt && pip install -r wanted.txt
 
-FROM build AS cpu-libraries
-# On x86-64 the default torch brings several GB of CUDA. PyTorch's own CPU index has one without.
+FROM build AS worker-libraries
+# The default torch brings several GB of CUDA 13. PyTorch's own indexes have its other builds.
 ARG TORCH_INDEX
 RUN pip install ${TORCH_INDEX:+--index-url $TORCH_INDEX} -c constraints.txt torch
-RUN python requirements.py worker > wanted.txt && pip install -c constraints.txt -r wanted.txt
-
-FROM build AS cuda-libraries
 RUN python requirements.py worker > wanted.txt && pip install -c constraints.txt -r wanted.txt
 
 FROM base AS gateway
@@ -50,10 +47,13 @@ FROM base AS worker-cuda
 # torch brings CUDA's libraries and Triton, which compiles its launchers with gcc as it runs.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
-COPY --from=cuda-libraries /opt/latentgate /opt/latentgate
+COPY --from=worker-libraries /opt/latentgate /opt/latentgate
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir --no-deps /wheel/*.whl
 # With `cuda` and not `auto`, a container that was given no GPU fails and does not crawl.
+# GKE mounts the driver at /usr/local/nvidia, and leaves it to the image to look there.
 ENV LATENTGATE_DEVICE=cuda \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     TORCHINDUCTOR_CACHE_DIR=/cache/kernels/inductor \
     TRITON_CACHE_DIR=/cache/kernels/triton
@@ -61,7 +61,7 @@ USER 10001
 CMD ["worker"]
 
 FROM base AS worker-cpu
-COPY --from=cpu-libraries /opt/latentgate /opt/latentgate
+COPY --from=worker-libraries /opt/latentgate /opt/latentgate
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir --no-deps /wheel/*.whl
 USER 10001
 CMD ["worker"]

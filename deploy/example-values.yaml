@@ -1,4 +1,4 @@
-# A production release: GPUs, scaling to zero, an Ingress and monitoring. Change the names to yours.
+# A production release: GPUs, scaling to zero, an HTTPRoute and monitoring. Change the names to yours.
 image:
   repository: registry.example/latentgate
 
@@ -31,11 +31,10 @@ models:
 keda:
   enabled: true
 
-ingress:
+httpRoute:
   enabled: true
-  host: llm.example
-  className: nginx
-  tlsSecret: llm-tls
+  parentRefs: [{name: public, namespace: gateways}]
+  hostnames: [llm.example]
 
 monitoring:
   enabled: true

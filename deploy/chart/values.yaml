@@ -17,8 +17,13 @@ gateway:
   args: [] # further flags of `latentgate gateway`
   drainSeconds: 300 # for open streams to finish
   resources:
-    requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 1Gi}
+  defaultRequests: {cpu: 250m, memory: 256Mi} # where `resources` has none; lowered to its limits
+  env: [] # these five are as in a pod's spec
+  envFrom: []
+  runtimeClassName: ""
+  volumes: []
+  volumeMounts: []
   nodeSelector: {}
   tolerations: []
 
@@ -32,13 +37,16 @@ models:
 
 pool:
   replicas: 1 # without KEDA
-  gpus: 0 # above 0, the CUDA image runs
+  gpus: 0 # for each worker. Above 0 the CUDA image runs, and above 1 with --tensor-parallel.
+  sharedMemory: 8Gi # the most that /dev/shm may hold, with several GPUs
   args: [] # further flags of `latentgate worker`
-  resources:
-    # A CPU worker runs one thread for each CPU of its limit or, with none, of its request.
-    requests: {cpu: 2, memory: 4Gi}
+  resources: {} # a worker runs one thread for each CPU of its limit or, with none, of its request
+  defaultRequests: {cpu: 2, memory: 4Gi}
   startupSeconds: 1800 # to download and load the model
   cacheClaim: "" # a PersistentVolumeClaim for models and kernels; without one, each pod downloads
+  env: [] # these five are as in a pod's spec
+  envFrom: []
+  runtimeClassName: "" # `nvidia` on k3s and Talos
   volumes: []
   volumeMounts: []
   nodeSelector: {}
@@ -61,8 +69,15 @@ redis:
   storage: 8Gi
   storageClass: ""
   resources:
-    requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 2Gi} # rewriting the append-only file can double its use
+  defaultRequests: {cpu: 250m, memory: 512Mi}
+
+httpRoute: # for the Gateway API
+  enabled: false
+  parentRefs: [] # required: [{name: GATEWAY, namespace: ITS_NAMESPACE}]
+  hostnames: []
+  timeout: 0s # none, since Envoy's usual 15 s would cut streams; "" leaves it to the Gateway
+  annotations: {}
 
 ingress:
   enabled: false

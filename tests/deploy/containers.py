@@ -25,10 +25,14 @@ def stages():
     return found
 
 
+def env_of(target):
+    pairs = (pair for word, rest in stages()[target] if word == "ENV" for pair in shlex.split(rest))
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
 def settings_of(target, arguments, env):
     """The settings of a container of that target. Raises for an unknown flag or variable."""
-    pairs = (pair for word, rest in stages()[target] if word == "ENV" for pair in shlex.split(rest))
-    env = dict(pair.split("=", 1) for pair in pairs) | env
+    env = env_of(target) | env
     name, *flags = arguments
     assert target.startswith(name)
     known = {f"LATENTGATE_{field.upper()}" for field in SETTINGS[name].model_fields}

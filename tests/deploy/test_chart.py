@@ -1,8 +1,11 @@
 """The Helm chart, rendered and held against Kubernetes' schemas and against the program."""
 
 import base64
+import json
 import subprocess
+import sys
 
+import jsonschema
 import kubernetes_validate
 import pytest
 import yaml
@@ -15,6 +18,13 @@ CHART = ROOT / "deploy/chart"
 IMAGE = "--set=image.repository=registry.example/latentgate"
 KEYS, PASSWORD = "--set=secrets.apiKeys={first,second}", "--set=secrets.redisPassword=p@ss/word"
 EXAMPLE = f"--values={ROOT}/deploy/example-values.yaml"
+POD = {
+    "env": [{"name": "HTTPS_PROXY", "value": "http://proxy"}, {"name": "HF_TOKEN", "value": "t"}],
+    "envFrom": [{"configMapRef": {"name": "common"}}],
+    "runtimeClassName": "nvidia",
+    "volumes": [{"name": "ca", "secret": {"secretName": "ca"}}],
+    "volumeMounts": [{"name": "ca", "mountPath": "/ca", "readOnly": True}],
+}
 RELEASES = {
     "least": [IMAGE, KEYS, PASSWORD],
     "example": [EXAMPLE],
@@ -22,9 +32,20 @@ RELEASES = {
         EXAMPLE,
         "--set=redis.external.host=redis.example,redis.external.tls=true",
         "--set=redis.external.username=a@b,redis.external.database=3",
+        "--set=httpRoute.enabled=false,ingress.enabled=true,ingress.host=llm.example",
+        "--set=ingress.className=nginx,ingress.tlsSecret=llm-tls",
     ],
+    "extended": [EXAMPLE, f"--set-json=gateway={json.dumps(POD)},pool={json.dumps(POD)}"],
 }
-CUSTOM = ("keda.sh/", "monitoring.coreos.com/")  # their schemas come with their operators
+CUSTOM = ("keda.sh/", "monitoring.coreos.com/", "gateway.networking.k8s.io/")  # from CRDs
+ROUTE_SCHEMA = """
+const { HTTPRoute } = require("@kubernetes-models/gateway-api/gateway.networking.k8s.io/v1");
+try {
+  new HTTPRoute({ spec: 0 }).validate(); // only an error gives the schema away
+} catch ({ errors }) {
+  console.log(JSON.stringify(errors[0].parentSchema));
+}
+"""
 
 
 def helm(*arguments):
@@ -89,7 +110,6 @@ def test_each_command_flag_variable_and_probed_port_exists(objects):
     gateway = settings.pop("prod-latentgate-gateway")
     assert gateway.api_key
     assert gateway.model == [worker.model for worker in settings.values()]
-    assert {worker.threads for worker in settings.values()} == {2}
 
 
 def test_every_selector_finds_a_pod(objects):
@@ -122,7 +142,11 @@ def test_every_selector_finds_a_pod(objects):
         ([IMAGE, PASSWORD], "secrets.apiKeys"),
         ([EXAMPLE, "--set=pool.gpu=1"], "gpu"),
         ([EXAMPLE, "--set=models[1].name=text"], "two entries"),
-        ([EXAMPLE, "--set=ingress.host="], "ingress.host"),
+        ([EXAMPLE, "--set=ingress.enabled=true"], "ingress.host"),
+        ([EXAMPLE, "--set-json=httpRoute.parentRefs=[]"], "httpRoute.parentRefs"),
+        ([EXAMPLE, "--set=gateway.resources.limits.memory=1GB"], "memory"),
+        ([EXAMPLE, "--set=gateway.resources.requests.memory=1.5Gi"], "above its limit of 1Gi"),
+        ([EXAMPLE, "--set=pool.resources.limits.cpu=3999m"], "worker-text requests 4 of cpu"),
     ],
 )
 def test_a_missing_or_misspelt_value_is_refused_by_name(options, cause):
@@ -151,6 +175,68 @@ def test_a_pool_overrides_the_defaults_even_with_zero():
     assert "replicas" not in pools["text"]["spec"]  # an upgrade would undo KEDA's choice
     scalers = named(objects, "ScaledObject").values()
     assert [each["spec"]["minReplicaCount"] for each in scalers] == [1, 0, 0]
+
+
+def test_the_route_fits_the_gateway_apis_schema_and_leads_to_the_gateway():
+    def closed(node):  # the API server drops a field that it does not know
+        return node | {"additionalProperties": False} if "properties" in node else node
+
+    text = subprocess.check_output(["node", "-e", ROUTE_SCHEMA], cwd=f"{sys.prefix}/tools/schemas")
+    schema, objects = json.loads(text, object_hook=closed), render(EXAMPLE)
+    [route] = (each["spec"] for each in named(objects, "HTTPRoute").values())
+    jsonschema.validate(route, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(route | {"rules": [{"timeout": {}}]}, schema)
+    [rule] = route["rules"]
+    [backend] = rule["backendRefs"]
+    assert named(objects, "Service")[backend["name"]]["spec"]["ports"][0]["port"] == backend["port"]
+    assert rule["timeouts"] == {"request": "0s"}
+    env = container_of(named(objects, "Deployment")[backend["name"]])["env"]
+    assert {"name": "FORWARDED_ALLOW_IPS", "value": "*"} in env
+
+
+def test_gateways_and_workers_take_a_pods_values():
+    deployments = named(render(*RELEASES["extended"]), "Deployment").values()
+    assert len(deployments) == 4
+    for each in deployments:
+        spec = each["spec"]["template"]["spec"] | container_of(each)
+        assert spec["runtimeClassName"] == "nvidia"
+        for name in "env", "envFrom", "volumes", "volumeMounts":
+            assert all(item in spec[name] for item in POD[name])
+        assert len({item["name"] for item in spec["env"]}) == len(spec["env"])
+        assert {v["name"] for v in spec["volumes"]} == {m["name"] for m in spec["volumeMounts"]}
+
+
+@pytest.mark.parametrize(
+    ("limits", "requests"),
+    [
+        ({}, {"cpu": 2, "memory": "4Gi"}),
+        ({"cpu": 1, "memory": "2Gi"}, {"cpu": 1, "memory": "2Gi"}),
+        ({"cpu": "1999m", "memory": "4.2G"}, {"cpu": "1999m", "memory": "4.2G"}),
+        ({"cpu": "2500m", "memory": "4.3G"}, {"cpu": 2, "memory": "4Gi"}),
+        ({"cpu": 0.5, "memory": 4_000_000_000}, {"cpu": 0.5, "memory": 4_000_000_000}),
+        ({"memory": "4097Mi", "ephemeral-storage": "1Ti"}, {"cpu": 2, "memory": "4Gi"}),
+    ],
+)
+def test_a_default_request_yields_to_a_lower_limit(limits, requests):
+    objects = render(*RELEASES["least"], f"--set-json=pool.resources.limits={json.dumps(limits)}")
+    worker = named(objects, "Deployment")["prod-latentgate-worker-text"]
+    assert container_of(worker)["resources"] == {"limits": limits, "requests": requests}
+    # A worker reads a limit from its cgroup.
+    assert settings_in(worker).threads == (None if "cpu" in limits else 2)
+
+
+def test_a_pool_of_several_gpus_is_tensor_parallel_and_has_shared_memory():
+    pools = named(render(EXAMPLE, "--set=models[0].gpus=4"), "Deployment")
+    several, one = (pools[f"prod-latentgate-worker-{name}"] for name in ("text", "image"))
+    kubernetes_validate.validate(several, "1.27", strict=True)
+    container = container_of(several)
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 4}
+    assert "--tensor-parallel=4" in container["args"]
+    [mount] = (each for each in container["volumeMounts"] if each["mountPath"] == "/dev/shm")
+    volume = {"name": mount["name"], "emptyDir": {"medium": "Memory", "sizeLimit": "8Gi"}}
+    assert volume in several["spec"]["template"]["spec"]["volumes"]
+    assert "tensor-parallel" not in str(one)
 
 
 def test_an_external_redis_replaces_the_bundled_one():

@@ -10,7 +10,7 @@ import pytest
 from redis import Redis
 
 from deploy.requirements import WORKER_ONLY
-from tests.deploy.containers import settings_of, stages
+from tests.deploy.containers import env_of, settings_of, stages
 from tests.processes import ROOT
 
 SECRETS = {"LATENTGATE_API_KEY": "a-key", "REDIS_PASSWORD": "p@ss/word"}
@@ -70,8 +70,20 @@ def test_a_misspelt_flag_or_variable_would_be_noticed():
 def test_redis_takes_its_arguments(services, cluster):
     port = cluster.redis(*services["redis"]["command"][1:]).port
     client = Redis("127.0.0.1", port, password=SECRETS["REDIS_PASSWORD"], decode_responses=True)
-    found = client.config_get("appendonly", "maxmemory-policy")
-    assert found == {"appendonly": "yes", "maxmemory-policy": "noeviction"}
+    found = client.config_get("appendonly", "maxmemory", "maxmemory-policy")
+    assert found == {"appendonly": "yes", "maxmemory": str(2**30), "maxmemory-policy": "noeviction"}
+
+
+def test_the_cuda_image_finds_a_driver_that_is_mounted_as_on_gke(tmp_path):
+    """There it is in no cache of the linker's. `tmp_path` stands for the container's root."""
+    driver = tmp_path / "usr/local/nvidia/lib64/libcuda.so.1"
+    driver.parent.mkdir(parents=True)
+    source = b"int stand_in(void) { return 7; }"
+    subprocess.run(["gcc", "-shared", "-xc", "-", "-o", driver], input=source, check=True)
+    folders = env_of("worker-cuda")["LD_LIBRARY_PATH"].split(":")
+    env = {"LD_LIBRARY_PATH": ":".join(f"{tmp_path}{folder}" for folder in folders)}
+    program = "import ctypes; print(ctypes.CDLL('libcuda.so.1').stand_in())"
+    assert subprocess.check_output([sys.executable, "-c", program], env=env) == b"7\n"
 
 
 @pytest.mark.parametrize("target", ["gateway", "worker-cpu", "worker-cuda"])
@@ -97,7 +109,7 @@ def test_a_gateway_runs_without_the_libraries_that_its_image_leaves_out(cluster,
         f"import sys\nsys.modules.update(dict.fromkeys({WORKER_ONLY}))\n"
         "from latentgate.cli import app\napp()"
     )
-    env = {"PYTHONPATH": str(tmp_path)}
+    env = {"PYTHONPATH": f"{tmp_path}:{ROOT}/service:{ROOT}/models"}
     gateway = cluster.gateway(cluster.redis().url, "--model", "demo", module="slim", env=env)
     body = {"model": "demo", "prompt": "a bag", "background": True}
     assert gateway.http.post("/v1/images/generations", json=body).status_code == 202

@@ -74,12 +74,43 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* What a gateway's and a worker's container share. Takes (list $ target), and ends in `env`. */}}
+{{/* What a gateway's and a worker's pod share. Takes (list $ values), and ends in `volumes`. */}}
+{{- define "latentgate.ownPod" -}}
+{{ include "latentgate.pod" (list (first .) 10001) }}
+{{- with last . }}
+{{- with .runtimeClassName }}
+runtimeClassName: {{ quote . }}
+{{- end }}
+nodeSelector: {{ toJson .nodeSelector }}
+tolerations: {{ toJson .tolerations }}
+volumes:
+  - {name: tmp, emptyDir: {}}
+  {{- range .volumes }}
+  - {{ toJson . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "latentgate.redisEnv" -}}
+{{- $external := .Values.redis.external -}}
+LATENTGATE_REDIS_URL:
+  value: "redis{{ if $external.tls }}s{{ end }}://{{ with $external.username }}{{ urlquery . }}@{{ end }}{{ include "latentgate.redisAddress" . }}/{{ $external.database }}"
+LATENTGATE_REDIS_PASSWORD:
+  valueFrom:
+    secretKeyRef: {name: {{ include "latentgate.secret" . }}, key: redis-password}
+{{- end }}
+
+{{/*
+What their containers share. Takes (list $ target values env), and ends in `volumeMounts`.
+`env` is YAML, by name. A variable in the values replaces the chart's of that name.
+*/}}
 {{- define "latentgate.container" -}}
 {{- $ := first . }}
-{{- $repository := required "set image.repository to where you pushed the images" $.Values.image.repository }}
-{{- $external := $.Values.redis.external -}}
-image: {{ printf "%s-%s:%s" $repository (last .) ($.Values.image.tag | default $.Chart.AppVersion) | quote }}
+{{- $values := index . 2 }}
+{{- $env := merge (fromYaml (last .)) (include "latentgate.redisEnv" $ | fromYaml) }}
+{{- range $values.env }}{{ $env = omit $env .name }}{{ end }}
+{{- $repository := required "set image.repository to where you pushed the images" $.Values.image.repository -}}
+image: {{ printf "%s-%s:%s" $repository (index . 1) ($.Values.image.tag | default $.Chart.AppVersion) | quote }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{ include "latentgate.confined" $ }}
 readinessProbe:
@@ -89,12 +120,19 @@ readinessProbe:
 livenessProbe:
   httpGet: {path: /health, port: metrics}
   timeoutSeconds: 10
+envFrom: {{ toJson $values.envFrom }}
 env:
-  - name: LATENTGATE_REDIS_URL
-    value: "redis{{ if $external.tls }}s{{ end }}://{{ with $external.username }}{{ urlquery . }}@{{ end }}{{ include "latentgate.redisAddress" $ }}/{{ $external.database }}"
-  - name: LATENTGATE_REDIS_PASSWORD
-    valueFrom:
-      secretKeyRef: {name: {{ include "latentgate.secret" $ }}, key: redis-password}
+  {{- range $name, $source := $env }}
+  - {{ set $source "name" $name | toJson }}
+  {{- end }}
+  {{- range $values.env }}
+  - {{ toJson . }}
+  {{- end }}
+volumeMounts:
+  - {name: tmp, mountPath: /tmp}
+  {{- range $values.volumeMounts }}
+  - {{ toJson . }}
+  {{- end }}
 {{- end }}
 
 {{/* Takes (list $ component). */}}

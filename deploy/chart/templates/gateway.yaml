@@ -1,3 +1,12 @@
+{{- define "latentgate.gatewayEnv" -}}
+LATENTGATE_API_KEY:
+  valueFrom:
+    secretKeyRef: {name: {{ include "latentgate.secret" . }}, key: api-keys}
+{{- if or .Values.ingress.enabled .Values.httpRoute.enabled }}
+FORWARDED_ALLOW_IPS: {value: "*"} # so that an image's URL has the scheme that the client used
+{{- end }}
+{{- end }}
+
 {{- $this := list $ "gateway" }}
 {{- with .Values.gateway }}
 apiVersion: apps/v1
@@ -15,10 +24,8 @@ spec:
     metadata:
       {{- include "latentgate.podMetadata" $this | nindent 6 }}
     spec:
-      {{- include "latentgate.pod" (list $ 10001) | nindent 6 }}
+      {{- include "latentgate.ownPod" (list $ .) | nindent 6 }}
       terminationGracePeriodSeconds: {{ add .drainSeconds 5 }}
-      nodeSelector: {{ toJson .nodeSelector }}
-      tolerations: {{ toJson .tolerations }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -37,14 +44,7 @@ spec:
             {{- range .args }}
             - {{ quote . }}
             {{- end }}
-          {{- include "latentgate.container" $this | nindent 10 }}
-            - name: LATENTGATE_API_KEY
-              valueFrom:
-                secretKeyRef: {name: {{ include "latentgate.secret" $ }}, key: api-keys}
-            {{- if $.Values.ingress.enabled }}
-            # So that an image's URL has the scheme that the client used.
-            - {name: FORWARDED_ALLOW_IPS, value: "*"}
-            {{- end }}
+          {{- include "latentgate.container" (list $ "gateway" . (include "latentgate.gatewayEnv" $)) | nindent 10 }}
           ports:
             - {name: http, containerPort: 8000}
             - {name: metrics, containerPort: 9090}
@@ -55,11 +55,7 @@ spec:
           lifecycle:
             preStop: # new requests arrive until every proxy has heard that this pod is going
               exec: {command: [sleep, "5"]}
-          resources: {{ toJson .resources }}
-          volumeMounts:
-            - {name: tmp, mountPath: /tmp}
-      volumes:
-        - {name: tmp, emptyDir: {}}
+          resources: {{ include "latentgate.resources" (list "gateway" .) }}
 {{- end }}
 ---
 apiVersion: v1

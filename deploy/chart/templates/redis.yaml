@@ -45,7 +45,7 @@ spec:
           livenessProbe:
             tcpSocket: {port: redis}
             timeoutSeconds: 5
-          resources: {{ toJson .resources }}
+          resources: {{ include "latentgate.resources" (list "redis" .) }}
           volumeMounts:
             - {name: data, mountPath: /data}
   volumeClaimTemplates:

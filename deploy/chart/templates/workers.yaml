@@ -1,13 +1,30 @@
+{{- /* Takes (list $ resources). */}}
+{{- define "latentgate.workerEnv" -}}
+HF_TOKEN:
+  valueFrom:
+    secretKeyRef: {name: {{ include "latentgate.secret" (first .) }}, key: hf-token, optional: true}
+{{- if not (dig "limits" "cpu" "" (last .)) }}
+LATENTGATE_THREADS: # with no limit to read, it would count the node's cores
+  valueFrom:
+    resourceFieldRef: {resource: requests.cpu, divisor: "1"}
+{{- end }}
+{{- end }}
+
 {{- $seen := dict }}
 {{- range .Values.models }}
 {{- if hasKey $seen .name }}{{ fail (printf "two entries of models are named %s" .name) }}{{ end }}
 {{- $_ := set $seen .name true }}
 {{- $this := list $ (print "worker-" .name) }}
 {{- with mergeOverwrite (deepCopy $.Values.pool) . }}
-{{- $resources := .resources }}
+{{- $target := ternary "worker-cuda" "worker-cpu" (gt (int .gpus) 0) }}
+{{- $args := list "worker" (print "--model=" .model) }}
 {{- if .gpus }}
-{{- $resources = mergeOverwrite $resources (dict "limits" (dict "nvidia.com/gpu" .gpus)) }}
+{{- $_ := mergeOverwrite . (dict "resources" (dict "limits" (dict "nvidia.com/gpu" .gpus))) }}
+{{- $taint := dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule" }}
+{{- $_ := set . "tolerations" (append .tolerations $taint) }}
 {{- end }}
+{{- $parallel := gt (int .gpus) 1 }}
+{{- if $parallel }}{{ $args = append $args (print "--tensor-parallel=" .gpus) }}{{ end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -31,25 +48,27 @@ spec:
     metadata:
       {{- include "latentgate.podMetadata" $this | nindent 6 }}
     spec:
-      {{- include "latentgate.pod" (list $ 10001) | nindent 6 }}
+      {{- include "latentgate.ownPod" (list $ .) | nindent 6 }}
+        - name: cache
+          {{- if .cacheClaim }}
+          persistentVolumeClaim: {claimName: {{ quote .cacheClaim }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        {{- if $parallel }}
+        - name: shared-memory # a container's own 64 MB are too little for NCCL
+          emptyDir: {medium: Memory, sizeLimit: {{ quote .sharedMemory }}}
+        {{- end }}
       terminationGracePeriodSeconds: 30 # on SIGTERM it hands its jobs to the others at once
-      nodeSelector: {{ toJson .nodeSelector }}
-      tolerations:
-        {{- $gpu := dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule" }}
-        {{- ternary (append .tolerations $gpu) .tolerations (gt (int .gpus) 0) | toYaml | nindent 8 }}
       containers:
         - name: worker
-          args: {{ concat (list "worker" (print "--model=" .model)) .args | toJson }}
-          {{- include "latentgate.container" (list $ (ternary "worker-cuda" "worker-cpu" (gt (int .gpus) 0))) | nindent 10 }}
-            # By itself it would count the node's cores, and be throttled.
-            - name: LATENTGATE_THREADS
-              valueFrom:
-                resourceFieldRef:
-                  resource: {{ if dig "limits" "cpu" "" $resources }}limits{{ else }}requests{{ end }}.cpu
-                  divisor: "1"
-            - name: HF_TOKEN
-              valueFrom:
-                secretKeyRef: {name: {{ include "latentgate.secret" $ }}, key: hf-token, optional: true}
+          args: {{ concat $args .args | toJson }}
+          {{- $env := include "latentgate.workerEnv" (list $ (.resources | default dict)) }}
+          {{- include "latentgate.container" (list $ $target . $env) | nindent 10 }}
+            - {name: cache, mountPath: /cache}
+            {{- if $parallel }}
+            - {name: shared-memory, mountPath: /dev/shm}
+            {{- end }}
           ports:
             - {name: metrics, containerPort: 9090}
           startupProbe:
@@ -57,24 +76,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: {{ div (add .startupSeconds 4) 5 }}
-          resources: {{ toJson $resources }}
-          volumeMounts:
-            - {name: tmp, mountPath: /tmp}
-            - {name: cache, mountPath: /cache}
-            {{- range .volumeMounts }}
-            - {{ toJson . }}
-            {{- end }}
-      volumes:
-        - {name: tmp, emptyDir: {}}
-        - name: cache
-          {{- if .cacheClaim }}
-          persistentVolumeClaim: {claimName: {{ quote .cacheClaim }}}
-          {{- else }}
-          emptyDir: {}
-          {{- end }}
-        {{- range .volumes }}
-        - {{ toJson . }}
-        {{- end }}
+          resources: {{ include "latentgate.resources" (list (last $this) .) }}
 ---
 {{ include "latentgate.budget" $this }}
 {{- if $.Values.keda.enabled }}

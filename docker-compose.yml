@@ -33,7 +33,10 @@ x-worker: &worker
 x-gpu-worker: &gpu-worker
   <<: *worker
   profiles: [gpu]
-  build: {context: ., target: worker-cuda}
+  build:
+    context: .
+    target: worker-cuda
+    args: ["TORCH_INDEX=${GPU_TORCH_INDEX:-}"]
   deploy:
     resources:
       reservations:
@@ -57,7 +60,10 @@ services:
     <<: *confined
     image: redis:7.4-alpine
     user: redis
-    command: [redis-server, --requirepass, *password, --appendonly, "yes", --maxmemory-policy, noeviction]
+    command: [
+      redis-server, --requirepass, *password, --appendonly, "yes",
+      --maxmemory, "${REDIS_MAX_MEMORY:-1gb}", --maxmemory-policy, noeviction,
+    ]
     environment:
       REDISCLI_AUTH: *password
     healthcheck:
@@ -76,12 +82,12 @@ services:
 
   text-gpu:
     <<: *gpu-worker
-    # Left to itself, the KV cache would take the memory that the image model needs.
-    command: [worker, "--model=${GPU_TEXT_MODEL:-Qwen/Qwen3-4B}", "--kv-cache-mb=${GPU_KV_CACHE_MB:-8192}"]
+    # Both fit a 24 GB card. Left to itself, the KV cache would take the memory that the image model needs.
+    command: [worker, "--model=${GPU_TEXT_MODEL:-Qwen/Qwen3-4B}", "--kv-cache-mb=${GPU_KV_CACHE_MB:-2048}"]
 
   image-gpu:
     <<: *gpu-worker
-    command: [worker, "--model=${GPU_IMAGE_MODEL:-black-forest-labs/FLUX.2-klein-4B}"]
+    command: [worker, "--model=${GPU_IMAGE_MODEL:-stabilityai/stable-diffusion-xl-base-1.0}"]
 
   prometheus:
     <<: *confined
