@@ -13,8 +13,8 @@ from latentgate_models.text.core.scheduler import Scheduler
 from latentgate_models.text.engine import TextEngine
 from latentgate_models.text.limits import Limits
 from latentgate_models.text.load import load_text_engine
+from latentgate_models.text.self_draft import SelfDraftProposer
 from latentgate_models.text.speculation import NgramProposer
-from tests.ops.cases import CPU_MODES
 from tests.processes import SMOL
 from tests.text.checkpoints import count_steps, deltas, job, run, tokens_of
 
@@ -36,11 +36,20 @@ SCHEMA = {
 }
 
 
-@pytest.fixture(scope="module", params=CPU_MODES)
-def fresh(request):
+SLOW_MODES = [
+    pytest.param(mode, marks=pytest.mark.slow) for mode in ("none", "int8", "int4", "fp8")
+]
+
+
+@pytest.fixture(scope="module", params=["auto", *SLOW_MODES])
+def ops(request):
+    return CpuOps(quantize=request.param)
+
+
+@pytest.fixture(scope="module")
+def fresh(ops):
     """Makes engines with an empty cache, on one copy of the weights."""
-    ops = CpuOps(quantize=request.param)
-    loaded = load_text_engine(locate(SMOL), ops, Limits(cache_bytes=256 << 20))
+    loaded = load_text_engine(locate(SMOL), ops, Limits(cache_bytes=256 << 20), speculate=False)
 
     def make(tokens=4096, step_tokens=256, proposer=None):
         scheduler = Scheduler(BlockPool(tokens // ops.block_size, ops.block_size), 64, step_tokens)
@@ -92,7 +101,7 @@ class Oracle(NgramProposer):
     def __init__(self, tokens, start):
         self.tokens, self.start = [t + (i % 7 == 6) for i, t in enumerate(tokens)], start
 
-    def propose(self, sequence, most):
+    def propose(self, sequence, most, _):
         return self.tokens[len(sequence.tokens) - self.start :][:most]
 
 
@@ -100,6 +109,22 @@ def test_with_speculation(fresh, alone):
     start = run(fresh(), OURS)[0][-1].input_tokens
     [log], steps = count_steps(fresh(proposer=Oracle([d.token for d in alone], start)), OURS)
     assert (deltas(log), steps) == (alone, 8)
+
+
+def test_with_drafts_from_a_4_bit_copy(ops, fresh, alone):
+    def drafting(**options):
+        engine = fresh(**options)
+        proposer = SelfDraftProposer(engine.runner, ops, cost=0.1)
+        return TextEngine(engine.runner, engine.inputs, engine.scheduler, proposer)
+
+    story = job("story", "Once upon a time", 40, Sampling(0.7), seed=1, logprobs=1)
+    [log], steps = count_steps(drafting(), story)
+    assert log == run(fresh(), story)[0]
+    assert steps < 24
+    engine = drafting(tokens=320)
+    assert deltas(run(engine, *others(3, 70), OURS)[-1]) == alone
+    assert engine.scheduler.preemptions
+    assert deltas(run(engine, OURS)[0]) == alone  # on the blocks that drafts have written to
 
 
 def test_lookup_speeds_up_a_copy_and_stops_where_it_should(fresh):

@@ -5,6 +5,7 @@ step, which lets a back end record a forward pass once and replay it.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -199,6 +200,20 @@ class Ops(RecurrentOps, Protocol):
         self, logits: Tensor, rows: list[int], tokens: list[int], top: int
     ) -> list[Logprobs]:
         """The log-probabilities that the logits give before penalties and masks."""
+
+
+@runtime_checkable
+class DraftOps(Protocol):
+    """A back end that can also compute with a 4-bit copy of the weights that it has packed."""
+
+    def can_draft(self) -> bool:
+        """Whether the copy would be much smaller, and memory allows it."""
+
+    def drafting(self) -> AbstractContextManager[None]:
+        """Operations within use the copy, which the first of them make."""
+
+    def drop_draft(self) -> None:
+        """Frees the copy."""
 
 
 @runtime_checkable

@@ -7,7 +7,7 @@ from latentgate_models.contract import Event, Job, ModelInfo, RequestError
 from latentgate_models.contract.text import TextRequest
 from latentgate_models.ops import Logprobs, SamplingRow, Span, StateSlots
 from latentgate_models.text.core.long_rope import LongRope
-from latentgate_models.text.core.scheduler import Chunk, Scheduler
+from latentgate_models.text.core.scheduler import Scheduler
 from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.inputs.processor import InputProcessor, PreparedRequest
 from latentgate_models.text.outputs.choice import Choice
@@ -117,11 +117,12 @@ class TextEngine:
     def _propose(self) -> None:
         if not self._proposer:
             return
-        length = 0 if self.scheduler.waiting else draft_length(len(self._choices))
+        count, propose = len(self._choices), self._proposer.propose
+        length = 0 if self.scheduler.waiting else draft_length(count)
         for sequence, choice in self._choices.items():
             most = min(length, choice.limit - choice.generated - 1)
             decoding = choice.generated and sequence.computed == sequence.length - 1
-            sequence.draft = self._proposer.propose(sequence, most) if most > 0 and decoding else []
+            sequence.draft = propose(sequence, most, count) if most > 0 and decoding else []
 
     def _forward(self, pending: dict[Sequence, int]) -> Rows:
         """`pending` has each placeholder's place in the last sample."""
@@ -130,8 +131,6 @@ class TextEngine:
             return {}
         step.chunks.sort(key=lambda chunk: self._choices[chunk.sequence].adapter or "")
         choices = [self._choices[chunk.sequence] for chunk in step.chunks]
-        if self._proposer:
-            self._proposer.revise(step, choices)
         spans, placeholders = [], {}
         for i, (sequence, start, tokens, outputs) in enumerate(step.chunks):
             state = StateSlots(*step.states[sequence]) if step.states else None
@@ -145,13 +144,16 @@ class TextEngine:
             spans.append(span._replace(images=choices[i].images) if choices[i].images else span)
             if sequence.computed > len(sequence.tokens):
                 placeholders[i] = pending[sequence]
-        self.runner.forward(ModelStep(spans, step.copies, placeholders))
+        model_step = ModelStep(spans, step.copies, placeholders)
+        if self._proposer:
+            model_step = self._proposer.revise(model_step, choices)
+        self.runner.forward(model_step)
         rows, end = {}, 0
-        for chunk, choice in zip(step.chunks, choices, strict=True):
-            sequence, end = chunk.sequence, end + chunk.outputs
+        for span, choice in zip(model_step.spans, choices, strict=True):
+            sequence, end = choice.sequence, end + span.outputs
             if sequence.logprobs_from is not None and sequence in self._choices:
                 try:
-                    self._prompt_logprobs(choice, chunk, end - chunk.outputs)
+                    self._prompt_logprobs(choice, end - span.outputs)
                 except RequestError as error:
                     self._outputs.fail(choice, error)
             if sequence.computed == sequence.length and not choice.finish:
@@ -182,7 +184,7 @@ class TextEngine:
             return False
         if not (self._proposer and rows and draft_length(len(self._choices))):
             return True
-        return all(len(self._proposer.propose(choice.sequence, 2)) < 2 for choice in rows)
+        return all(len(self._proposer.propose(c.sequence, 2, len(rows))) < 2 for c in rows)
 
     def _sample(self, rows: Rows) -> Rows:
         """Give each choice a token. Those whose draft had the same go on to their next row."""
@@ -215,9 +217,9 @@ class TextEngine:
         found = self.runner.logprobs([rows[c] for c in asking], [sampled[c] for c in asking], top)
         return dict(zip(asking, found, strict=True))
 
-    def _prompt_logprobs(self, choice: Choice, chunk: Chunk, first_row: int) -> None:
+    def _prompt_logprobs(self, choice: Choice, first_row: int) -> None:
         """Each position's logits give the logprob of the prompt token after it."""
-        sequence, echo = chunk.sequence, choice.echo
+        sequence, echo = choice.sequence, choice.echo
         assert echo and sequence.logprobs_from is not None
         tokens = sequence.tokens[sequence.logprobs_from + 1 : sequence.computed + 1]
         rows = list(range(first_row, first_row + len(tokens)))

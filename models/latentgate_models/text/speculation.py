@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from latentgate_models.ops import Span
-from latentgate_models.text.core.scheduler import SchedulerOutput
+from latentgate_models.ops import SamplingRow, Span
 from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.outputs.choice import Choice
 from latentgate_models.text.runner.model_runner import ModelRunner, ModelStep
@@ -25,11 +24,11 @@ def draft_length(sequences: int) -> int:
 
 
 class Proposer(Protocol):
-    def propose(self, sequence: Sequence, most: int) -> list[int]:
-        """Before scheduling: a draft of up to `most` tokens."""
+    def propose(self, sequence: Sequence, most: int, sequences: int) -> list[int]:
+        """Before scheduling: a draft of up to `most` tokens. `sequences` run in all."""
 
-    def revise(self, step: SchedulerOutput, choices: abc.Sequence[Choice]) -> None:
-        """After scheduling: a chance to change the chunks' drafts, but not their lengths."""
+    def revise(self, step: ModelStep, choices: abc.Sequence[Choice]) -> ModelStep:
+        """After scheduling: it may change or shorten drafts, in the spans and the sequences."""
 
 
 @dataclass
@@ -54,7 +53,7 @@ class NgramProposer:
     def __init__(self) -> None:
         self._stats: WeakKeyDictionary[Sequence, _DraftStats] = WeakKeyDictionary()
 
-    def propose(self, sequence: Sequence, most: int) -> list[int]:
+    def propose(self, sequence: Sequence, most: int, sequences: int) -> list[int]:
         stats = self._stats.setdefault(sequence, _DraftStats())
         stats.update(sequence.tokens)
         text, after, matched = stats.text, 0, 0
@@ -69,50 +68,51 @@ class NgramProposer:
         stats.proposed = len(text), draft[0]
         return draft
 
-    def revise(self, step: SchedulerOutput, choices: abc.Sequence[Choice]) -> None:
-        """Its drafts are final."""
+    def revise(self, step: ModelStep, choices: abc.Sequence[Choice]) -> ModelStep:
+        return step
 
 
 class DraftModelProposer:
-    """A small model follows every step, with the same block tables, and writes the drafts.
-
-    It samples with the large model's noise, so the two agree more often than by chance.
-    """
+    """A small model follows every step, with the same block tables, and writes the drafts."""
 
     def __init__(self, runner: ModelRunner, vocabulary: int) -> None:
         self._runner, self._vocabulary = runner, vocabulary
         self._stats: WeakKeyDictionary[Sequence, _DraftStats] = WeakKeyDictionary()
 
-    def propose(self, sequence: Sequence, most: int) -> list[int]:
+    def propose(self, sequence: Sequence, most: int, sequences: int) -> list[int]:
         stats = self._stats.setdefault(sequence, _DraftStats())
         stats.update(sequence.tokens)
         trying_again = len(sequence.tokens) % 16 == 0
         return [0] * min(max(int(6 * stats.acceptance - 1), trying_again), most)
 
-    def revise(self, step: SchedulerOutput, choices: abc.Sequence[Choice]) -> None:
-        spans = []
-        for sequence, start, _, _ in step.chunks:
-            start = max(start - 1, 0)  # the end of a draft that was wholly right is still unread
+    def revise(self, step: ModelStep, choices: abc.Sequence[Choice]) -> ModelStep:
+        spans, pairs, ahead = [], list(zip(step.spans, choices, strict=True)), 0
+        for span, choice in pairs:
+            # The end of a draft that was wholly right is still unread.
+            sequence, start = choice.sequence, max(span.start - 1, 0)
             known = [t % self._vocabulary for t in sequence.tokens[start : sequence.computed]]
             spans.append(_span(sequence, known, start, bool(sequence.draft)))
         self._runner.forward(ModelStep(spans, step.copies))
-        pairs, ahead = list(zip(step.chunks, choices, strict=True)), 0
-        while pairs := [pair for pair in pairs if len(pair[0].sequence.draft) > ahead]:
+        while pairs := [pair for pair in pairs if len(pair[1].sequence.draft) > ahead]:
             if ahead:
                 spans = [
                     _span(each, [each.draft[ahead - 1]], each.computed + ahead - 1, 1)
-                    for each in (chunk.sequence for chunk, _ in pairs)
+                    for each in (choice.sequence for _, choice in pairs)
                 ]
                 self._runner.forward(ModelStep(spans))
-            rows = [
-                choice.sampler.row(row, ahead=ahead)._replace(penalties=None)
-                for row, (_, choice) in enumerate(pairs)
-            ]
-            for (chunk, _), token in zip(pairs, self._runner.sample(rows)(), strict=True):
-                sequence = chunk.sequence
-                sequence.draft[ahead] = chunk.tokens[1 + ahead] = max(token, 0)
+            rows = draft_sampling([choice for _, choice in pairs], ahead)
+            for (span, choice), token in zip(pairs, self._runner.sample(rows)(), strict=True):
+                sequence = choice.sequence
+                sequence.draft[ahead] = span.tokens[1 + ahead] = max(token, 0)
                 self._stats[sequence].proposed = sequence.computed, sequence.draft[0]
             ahead += 1
+        return step
+
+
+def draft_sampling(choices: abc.Sequence[Choice], ahead: int) -> list[SamplingRow]:
+    """With the noise that the model will use, so that the two agree more often than by chance."""
+    rows = (choice.sampler.row(row, ahead=ahead) for row, choice in enumerate(choices))
+    return [row._replace(penalties=None) for row in rows]
 
 
 def _span(sequence: Sequence, tokens: list[int], start: int, outputs: int) -> Span:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from latentgate_models.cgroup import usable_cores
 from latentgate_models.contract import LoadError
 from latentgate_models.ops import Attention, Batch, ExpertMlps, Experts, Logprobs, SamplingRow, Span
+from latentgate_models.ops.cpu.draft import DraftWeights
 from latentgate_models.ops.cpu.kernels import attention, matmul, moe, quantized, rowwise, sampling
 from latentgate_models.ops.cpu.kernels.attention import (
     KV_TILE,
@@ -57,7 +59,7 @@ class CpuOps(CpuRecurrentOps):
         self._pool = _thread_pool(threads or usable_cores())
         self._precision = quantize
         self._rounded = 0  # by how many the weights that round their rows outnumber the others
-        self._weights = Arena()
+        self._weights, self._draft = Arena(), DraftWeights(self._pool.threads)
         self._programs: dict[Hashable, Program] = {}
         self._tracer = Tracer(self._pool.run)
         self._workspace = Workspace(moved=self._forget_recordings)
@@ -67,7 +69,18 @@ class CpuOps(CpuRecurrentOps):
         packed = pack(weight, bias, "none" if exact else self._precision, self._weights, self._pool)
         if not exact:
             self._rounded += math.prod(weight.shape) * (1 if packed.parts[0].rounds_rows else -1)
+        self._draft.count(packed := packed._replace(exact=exact))
         return packed
+
+    def can_draft(self) -> bool:
+        return self._draft.worth_trying()
+
+    def drafting(self) -> AbstractContextManager[None]:
+        return self._draft.in_use()
+
+    def drop_draft(self) -> None:
+        self._draft = DraftWeights(self._pool.threads)
+        self._forget_recordings()
 
     def cache_bytes(self) -> int:
         return 1 << 30
@@ -127,6 +140,7 @@ class CpuOps(CpuRecurrentOps):
         )
 
     def replay(self, key: Hashable, forward: Callable[[], None]) -> None:
+        key = key, self._draft.active
         if not (program := self._programs.pop(key, None)):
             program = self._recording = Program()
             try:
@@ -139,7 +153,7 @@ class CpuOps(CpuRecurrentOps):
         self._pool.run(program)
 
     def trace(self, key: Hashable, forward: Callable[[], Tensor]) -> Tensor:
-        return self._tracer.run(key, forward)
+        return self._tracer.run((key, self._draft.active), forward)
 
     def embed(self, tokens: list[int], table: Packed) -> Tensor:
         return table.columns(tokens)
@@ -269,6 +283,7 @@ class CpuOps(CpuRecurrentOps):
     def _grouped_matmul(
         self, x: Rows, groups: np.ndarray, weight: Packed, out: Rows, add: bool
     ) -> None:
+        weight = self._draft.copy_of(weight) if self._draft.active else weight
         for weights, bias, columns in weight.parts:
             tasks, target = (
                 len(groups) * bias.shape[1],

@@ -44,6 +44,10 @@ class Part(NamedTuple):
             return self.weights.dtype == PAIRS
         return isinstance(self.weights, QuantizedPanels)
 
+    @property
+    def nbytes(self) -> int:
+        return (self.weights if isinstance(self.weights, Tensor) else self.weights.panels).nbytes
+
     def read(self, expert: int, chosen: np.ndarray, depth: int) -> Tensor:
         if not isinstance(self.weights, Tensor):
             return self.weights.columns(expert, chosen, depth)
@@ -55,6 +59,7 @@ class Part(NamedTuple):
 class Packed(NamedTuple):
     parts: list[Part]
     depth: int
+    exact: bool = False  # as in `Ops.pack`
 
     def columns(self, chosen: list[int]) -> Tensor:
         """The first expert's, in float32: [chosen, depth]."""
