@@ -21,12 +21,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from latentgate_models.contract import LoadError, first_line
 from latentgate_models.ops.cpu.backend import CpuOps
+from latentgate_models.text.limits import Limits
 from latentgate_models.text.load import load_text_engine
 from latentgate_models.text.models.decoder import Decoder
 from latentgate_models.text.models.networks.check import choose_path
 from latentgate_models.text.models.networks.twin import build_twin, randomize, twin_configs
 from tests.text.checkpoints import (
-    LIMITS,
+    TOWER,
     deltas,
     job,
     random_tokens,
@@ -36,15 +37,37 @@ from tests.text.checkpoints import (
 )
 
 LAYERS = 6
+LIMITS = Limits(cache_bytes=128 << 20, max_sequences=4, step_tokens=50)
 MOST_PARAMETERS = 60e6
 PROMPTS = [[8 + token % 192 for token in random_tokens(n, seed=n)] for n in (2, 37, 90)]
 TOLERANCE = 1e-3  # of a logprob
 # Fields whose defaults leave out a family's own kind of layer, or are not valid.
+HEAD = {"head_dim": 128}
+INDEXER = {
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
 FIELDS: dict[str, dict[str, Any]] = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 3},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 3},
     "bamba": {"attn_layer_indices": [1, 4]},
+    "bailing_hybrid": {"n_group": 1, "topk_group": 1},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "gemma3n_text": {"num_hidden_layers": 10, "num_kv_shared_layers": 5},
+    "hunyuan_v1_dense": HEAD,
+    "hunyuan_v1_moe": HEAD | {"num_experts": 4, "moe_topk": 2},
+    "ministral": HEAD,
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp": INDEXER,
+    "qwen4_exp_text": INDEXER,
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 9, "attn_layer_period": 3, "attn_layer_offset": 2},
 }
 
 
@@ -53,8 +76,12 @@ def small_config(family: str) -> Any:
     text, wanted = config.get_text_config(), {"num_hidden_layers": LAYERS, "is_decoder": True}
     options = {name: value for name, value in wanted.items() if hasattr(text, name)}
     options |= FIELDS.get(family, {})
+    if text is not config:
+        options = {"text_config": options}
+        if tower := getattr(config, "vision_config", None):
+            options["vision_config"] = {key: n for key, n in TOWER.items() if hasattr(tower, key)}
     with suppress(Exception):  # then it keeps all its layers
-        config = type(config)(**options if text is config else {"text_config": options})
+        config = type(config)(**options)
     return config
 
 
@@ -93,6 +120,7 @@ def survey(family: str, folder: Path) -> tuple[str, str]:
     except Exception as error:
         return "not built", first_line(error)
     save_byte_tokenizer(folder)
+    (folder / "generation_config.json").unlink(missing_ok=True)  # some force or suppress tokens
     try:
         engine: Any = load_text_engine(folder, CpuOps(quantize="none"), LIMITS)
         error = largest_error(engine, model)

@@ -14,7 +14,14 @@ from latentgate_models.ops.formats import Quantized, dequantize
 from tests.loader.quantized import LAYOUTS, LINEAR, cast, declared, quantize
 from tests.loader.serving import SIZES, refusal, serves_as
 from tests.text.checkpoints import save_random, update_json, update_tensors
+from tests.text.families import DEEPSEEK, DELTA_RULE, SHARED_EXPERT, SPARSE
 
+WHOLE_BLOCKS = {
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "v_head_dim": 16,
+    "moe_intermediate_size": 32,
+}
 FAMILIES = {
     "qwen2": {},
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
@@ -24,6 +31,16 @@ FAMILIES = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 32,
         "shared_expert_intermediate_size": 64,
+    },
+    "deepseek_v3": DEEPSEEK | WHOLE_BLOCKS,
+    "deepseek_v32": SPARSE | WHOLE_BLOCKS,
+    "qwen3_5_moe_text": DELTA_RULE
+    | SHARED_EXPERT
+    | {
+        "num_hidden_layers": 3,
+        "linear_value_head_dim": 16,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
     },
     "gpt_oss": {"head_dim": 16, "num_local_experts": 4, "sliding_window": 8},
 }
@@ -70,12 +87,16 @@ def test_unpacked_weights_equal_the_exporter_s(saved, layout):
         ("olmo2", "compressed w4a16"),
         ("qwen2_moe", "fp8 by block"),
         ("qwen2_moe", "gptq desc_act"),
+        ("deepseek_v3", "compressed w4a16"),
+        ("deepseek_v32", "compressed fp8 by block"),
+        ("qwen3_5_moe_text", "compressed nvfp4"),
     ],
 )
 def test_text_is_that_of_the_unpacked_weights(saved, family, layout):
     folder = saved(family)
     packed = serves_as(folder, quantize(folder, LAYOUTS[layout]))
     assert len(packed) >= 4 * SIZES["num_hidden_layers"]
+    assert any(len(shape) == 3 for shape in packed) == ("moe_intermediate_size" in FAMILIES[family])
 
 
 def test_gpt_oss_in_mxfp4(saved):
@@ -93,7 +114,7 @@ def test_gpt_oss_in_mxfp4(saved):
     update_tensors(plain, dense)
     read = read_tensors(folder)
     assert all(torch.equal(stored(read[name].mT).dequantize(), w.mT) for name, w in dense.items())
-    serves_as(folder, plain)
+    assert sum(len(shape) == 3 for shape in serves_as(folder, plain)) == len(dense)
 
 
 def test_another_type_is_widened_with_a_line(saved, caplog):

@@ -47,14 +47,53 @@ LLAMA_4 = {
     "head_dim": 16,
     "no_rope_layer_interval": 2,
 }
-QWEN_MOE = WINDOW | {
-    "use_sliding_window": True,
+SHARED_EXPERT = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 16,
     "shared_expert_intermediate_size": 16,
 }
-PAGED = {
+QWEN_MOE = WINDOW | SHARED_EXPERT | {"use_sliding_window": True}
+DELTA_RULE = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+RECURRENT = {
+    "qwen3_5_text": DELTA_RULE,
+    "granitemoehybrid": {
+        "layer_types": ["mamba", "attention", "mamba"],
+        "mamba_n_heads": 8,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+        "shared_intermediate_size": 32,
+        "num_local_experts": 4,
+        "residual_multiplier": 0.5,
+    },
+    "nemotron_h": {
+        "hybrid_override_pattern": "M*EM-",
+        "head_dim": 16,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 8,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+        "moe_intermediate_size": 20,
+        "moe_shared_expert_intermediate_size": 20,
+    },
+    "lfm2": {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
+}
+PAGED = RECURRENT | {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 9.0},
     "gemma in bf16": {"head_dim": 16, "dtype": torch.bfloat16},
@@ -75,12 +114,15 @@ MULTIMODAL = {
     "mistral3": {"model_type": "mistral", "head_dim": 16},
     "qwen3_vl": {"head_dim": 16, "rope_parameters": M_ROPE},
     "kimi_k25": DEEPSEEK,
+    "qwen3_5": DELTA_RULE,
+    "qwen3_5_moe": DELTA_RULE | SHARED_EXPERT,
 }
 SPARSE = DEEPSEEK | {"index_topk": 24, "index_head_dim": 16, "index_n_heads": 32}
+QWEN_4 = DELTA_RULE | {"indexer_budget": 24, "indexer_head_dim": 16, "hc_lowrank": 8}
 PER_SEQUENCE = {
     "deepseek_v32": (SPARSE, "per-sequence"),
     "bloom": ({}, "per-sequence"),
     "xglm in bf16": ({"ffn_dim": 72, "dtype": torch.bfloat16}, "per-sequence"),
-    "mamba": ({}, "per-sequence, with whole prompts"),
+    "falcon_mamba": ({}, "per-sequence, with whole prompts"),
     "openai-gpt": ({}, "per-sequence, with no cache"),
 }

@@ -12,12 +12,12 @@ from latentgate_models.contract.text import Sampling
 from latentgate_models.loader.hub import locate
 from latentgate_models.ops import Attention
 from latentgate_models.ops.cpu.backend import CpuOps
-from latentgate_models.text.core.cache_spec import AttentionSpec
+from latentgate_models.text.core.cache_spec import AttentionSpec, StateSpec
 from latentgate_models.text.limits import Limits
 from latentgate_models.text.load import load_text_engine
 from latentgate_models.text.models.networks import check
 from latentgate_models.text.models.networks.paged import PagedNetwork
-from latentgate_models.text.models.networks.per_sequence import PerSequenceNetwork
+from latentgate_models.text.models.networks.per_sequence import PerSequenceNetwork, _tensor_bytes
 from tests.text.checkpoints import (
     LIMITS,
     PROMPTS,
@@ -35,7 +35,17 @@ from tests.text.checkpoints import (
     save_random,
     tokens_of,
 )
-from tests.text.families import DEEPSEEK, GEMMA, GEMMA_4, MULTIMODAL, PAGED, PER_SEQUENCE, QWEN_MOE
+from tests.text.families import (
+    DEEPSEEK,
+    DELTA_RULE,
+    GEMMA,
+    GEMMA_4,
+    MULTIMODAL,
+    PAGED,
+    PER_SEQUENCE,
+    QWEN_4,
+    QWEN_MOE,
+)
 
 
 def load(folder, loras={}):  # noqa: B006
@@ -78,6 +88,31 @@ def test_layers_with_no_kernel_run_for_each_sequence_and_start_up_says_so(tmp_pa
     assert isinstance(engine.runner.model, PerSequenceNetwork)
     assert f"runs {path}, with no prefix cache" in caplog.text
     assert_matches(engine, model)
+
+
+def test_qwen4s_sparse_attention_is_right_past_its_budget(tmp_path):
+    model = save_multimodal(tmp_path, "qwen4", **QWEN_4)
+    engine = load(tmp_path)
+    assert any(isinstance(spec, StateSpec) for spec in engine.runner.model.cache_specs)
+    assert_matches(engine, model)
+
+
+def test_a_draft_model_writes_for_a_recurrent_one(tmp_path):
+    model = save_random(tmp_path / "m", "qwen3_5_text", **DELTA_RULE)
+    save_random(tmp_path / "draft", "llama")
+    assert_matches(
+        load_text_engine(tmp_path / "m", CpuOps(), LIMITS, draft=tmp_path / "draft"), model
+    )
+
+
+def test_per_sequence_caches_stay_within_the_kv_caches_memory(tmp_path):
+    save_random(tmp_path, "bloom")
+    token_bytes = 2 * 4 * SMALL["hidden_size"] * SMALL["num_hidden_layers"]
+    engine = load_text_engine(tmp_path, CpuOps(), Limits(cache_bytes=256 * token_bytes))
+    assert engine.info.context_length == 256
+    run(engine, *(job(str(i), random_tokens(90, i)) for i in range(8)))
+    held = [each.cache for each in engine.runner.model._sequences.values()]
+    assert 0 < sum(map(_tensor_bytes, held)) <= 256 * token_bytes
 
 
 def test_per_sequence_passes_share_their_matmuls_and_continue_a_log(tmp_path):
@@ -131,6 +166,7 @@ def test_output_is_the_same_to_the_bit_in_any_batch(tmp_path, family, options):
         ("gpt2", {}, ["c_attn", "c_fc"]),
         ("gemma2", GEMMA, "all-linear"),
         ("deepseek_v3", DEEPSEEK, ["q_b_proj", "kv_b_proj", "o_proj"]),
+        ("qwen3_5_text", DELTA_RULE, "all-linear"),
         ("bloom", {}, "all-linear"),
     ],
 )

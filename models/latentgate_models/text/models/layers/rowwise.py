@@ -48,7 +48,7 @@ class SwigluMlp(nn.Module):
 
 
 def as_rms_norm(module: Any, ops: Ops) -> RmsNorm | None:
-    weight = getattr(module, "weight", None)
+    weight = module._parameters.get("weight")  # Falcon Mamba's is a buffer that it never reads
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not (isinstance(weight, Tensor) and weight.ndim == 1 and eps and _is_unary(module)):
         return None

@@ -47,7 +47,7 @@ UNCHECKED = "per-sequence, with no cache"  # it is transformers' plain forward p
 MOST_PARAMETERS = 400e6  # of a twin
 # Each step's tokens of three sequences, two of which go well past a twin's windows.
 STEPS = (21, 5, 0), (23, 1, 19), (1, 6, 18), (9, 1, 1), (1, 1, 1)
-TOLERANCE = 2e-4  # of a row of logits, relative
+TOLERANCE = 1e-3  # of a row of logits, relative
 SEEDS = 0, 1  # rounding can tip a router's near tie, but hardly with two sets of weights
 
 

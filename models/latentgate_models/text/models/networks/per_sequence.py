@@ -40,6 +40,7 @@ class Feed(Enum):
 class _Sequence:
     tokens: list[int] = field(default_factory=list)
     cached: int = 0
+    blocks: int = 0
     cache: dict[str, Any] = field(default_factory=dict)  # under the name that `forward` has for it
 
 
@@ -67,6 +68,9 @@ class PerSequenceNetwork(Network):
     ) -> None:
         super().__init__(network, ops, adapters)
         self._feed, self._sequences = feed, dict[int, _Sequence]()  # by state slot
+        self._owners: dict[int, _Sequence] = {}  # by block
+        if feed is Feed.TOKENS and network._supports_sdpa:  # eager scores grow with the square
+            network.set_attn_implementation("sdpa")
         self._keeps_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
         recurrent = replace_recurrent_layers(self._text, self._step) if recurrent_kernels else []
         self._needs_positions = bool(recurrent)  # those layers no longer count the cache's tokens
@@ -113,6 +117,7 @@ class PerSequenceNetwork(Network):
         if not span.start:
             self._sequences[slot] = _Sequence()
         sequence = self._sequences[slot]
+        self._take_blocks(sequence, span.block_table)
         sequence.tokens += span.tokens
         end = len(sequence.tokens)
         if self._feed is Feed.CHUNKS:
@@ -128,6 +133,15 @@ class PerSequenceNetwork(Network):
             result = self._advance(sequence, stop, max(wanted, 1), span.images)
             if wanted > 0:
                 logits.append(result[-wanted:])
+
+    def _take_blocks(self, sequence: _Sequence, blocks: list[int]) -> None:
+        """Blocks hold nothing here, but stand for the memory of a sequence's cache. So a sequence
+        whose block has gone to another has stopped, and its cache is dropped."""
+        for block in blocks[sequence.blocks :]:
+            if earlier := self._owners.get(block):
+                earlier.cache, earlier.tokens = {}, []
+            self._owners[block] = sequence
+        sequence.blocks = len(blocks)
 
     def _advance(self, sequence: _Sequence, end: int, outputs: int, images: Any) -> Tensor:
         caches = self._feed is not Feed.NOTHING

@@ -23,7 +23,7 @@ REACH = 16  # tokens
 # The most that a field may be, by its name. The first match counts.
 CEILINGS = {
     r"vocab_size": VOCABULARY,
-    r"(?<!max_)window(?!.*pattern)|attention_chunk_size|budget|^index_topk$|local_attention$"
+    r"(?<!max_)window(?!.*pattern)|attention_chunk_size|attn_chunk|budget|^index_topk$|local_attention$"
     r"|floor|original_max_position|rel_extent": REACH,
     r"intermediate|ffn_(dim|hidden)|_ff$|^dff$|_inner$|feed_forward_size": 64,
     r"lora_rank|lowrank|per_layer_input": 32,
@@ -101,6 +101,8 @@ def _shrink(name: str, value: Any, factor: int) -> Any:
         return {key: _shrink(str(key), each, factor) for key, each in value.items()}
     if isinstance(value, list):
         return [_shrink(name, each, factor) for each in value]
+    if name == "initializer_range":  # some families divide their parameters by it
+        return 1.0
     if type(value) is not int or value <= 0:
         return value
     if name == "pad_token_id":
