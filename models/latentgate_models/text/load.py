@@ -17,7 +17,7 @@ from latentgate_models.contract.text import Json, TextRequest
 from latentgate_models.loader.checkpoint import read_config, read_generation_config
 from latentgate_models.loader.gguf.names import is_gguf
 from latentgate_models.loader.safetensors import weight_files
-from latentgate_models.ops import AsyncOps, Ops
+from latentgate_models.ops import AsyncOps, DraftOps, Ops
 from latentgate_models.text.core.cache_spec import CacheSize, CacheSpec
 from latentgate_models.text.core.long_rope import LongRope
 from latentgate_models.text.core.scheduler import Scheduler
@@ -39,6 +39,7 @@ from latentgate_models.text.models.lora import Adapter
 from latentgate_models.text.runner.cuda_graphs import capture_graphs
 from latentgate_models.text.runner.model_runner import ModelRunner
 from latentgate_models.text.runner.overlap import OverlapRunner
+from latentgate_models.text.self_draft import self_draft
 from latentgate_models.text.speculation import DraftModelProposer, NgramProposer, Proposer
 
 logger = logging.getLogger(__name__)
@@ -161,6 +162,8 @@ class _Loader:
         if cache_size.opaque or not self.speculate:
             proposer = None
         runner = ModelRunner(model, ops)
+        if proposer and not small and isinstance(ops, DraftOps):
+            proposer = self_draft(runner, ops, cache_size) or proposer
         if isinstance(ops, AsyncOps) and isinstance(model, Decoder):
             for decoder in model, *small:
                 capture_graphs(decoder, ops, limits.step_tokens, context, cache_size)
