@@ -8,10 +8,9 @@ import psutil
 import pytest
 from PIL import Image
 
-from latentgate_models import budget
+from latentgate_models import budget, uploads
 from latentgate_models.contract import Job, RequestError
 from latentgate_models.contract.text import Chat, TextRequest, TokenizeRequest
-from latentgate_models.image.io import uploads
 from latentgate_models.loader.hub import locate
 from latentgate_models.text.inputs.processor import InputProcessor
 from latentgate_models.text.inputs.tokenizer import Vocabulary

@@ -14,7 +14,7 @@ from latentgate_models.contract.image_limits import MAX_PIXELS
 from latentgate_models.image.families.text_encoder import TruncatedPrompt
 from latentgate_models.image.io import files
 from latentgate_models.image.io.sizes import Sizes
-from latentgate_models.image.io.uploads import read_upload
+from latentgate_models.uploads import read_upload
 
 # What pipelines call their guidance scale. The first that has a default is the one in use.
 GUIDANCE = "guidance_scale", "true_cfg_scale", "distilled_guidance_scale", "prior_guidance_scale"
