@@ -3,7 +3,7 @@
 import json
 import shutil
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 import diffusers as d
 import numpy as np
@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from latentgate_models.contract import LoadError, RequestError
+from latentgate_models.image.fused import base as fused
 from latentgate_models.image.load import load_image_engine
 from tests.image import checkpoints
 from tests.image.drawing import distance, draw, encoded, hole, job, pixels, run, scene, watch
@@ -83,14 +84,20 @@ def test_guidance_means_what_it_does_to_the_pipeline(family, name, guidance, sca
     assert distance(draw(engine, PROMPT, size=(32, 32), guidance_scale=scale, **both), theirs) <= 1
 
 
-@pytest.mark.parametrize("name", ["z-image", "qwen-image", "flux2-dev"])
-def test_prompts_of_different_lengths_share_a_pass(family, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("name", "as_on_a_gpu"),
+    [*product(["z-image", "qwen-image"], [False, True]), ("flux2-dev", False)],
+)
+def test_prompts_of_different_lengths_share_a_pass(family, monkeypatch, name, as_on_a_gpu):
     engine = family(name).engine
     jobs = [
         job("a cab " * i, id=str(i), seed=i, size=(32, 32), num_inference_steps=2 + i % 2)
         for i in (0, 1, 6, 25)
     ]
     solo = [run(engine, each)[0] for each in jobs]
+    if as_on_a_gpu:
+        monkeypatch.setattr(engine.family, "_fused", None)
+    monkeypatch.setattr(fused, "ACTIVATIONS", 30_000)  # some passes, but not all
     batches = watch(monkeypatch, engine.family, "predict")
     for together, alone in zip(run(engine, *jobs), solo, strict=True):
         assert distance(pixels(together[0].data), pixels(alone[0].data)) <= 1

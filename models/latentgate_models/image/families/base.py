@@ -133,5 +133,9 @@ class FlowFamily(Family):
         read_flow(components.scheduler())
 
 
+def unpadded(prompt_embeds: Tensor, mask: Tensor) -> list[Tensor]:
+    return [each[:n] for each, n in zip(prompt_embeds, mask.sum(1).tolist(), strict=True)]
+
+
 def square(side: int) -> Size:
     return side, side

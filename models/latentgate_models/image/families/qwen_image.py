@@ -16,9 +16,10 @@ from torch.nn import functional as F
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.image_limits import MAX_UPLOADS
 from latentgate_models.image.components import Components
-from latentgate_models.image.families.base import Condition, FlowFamily, Reference, square
+from latentgate_models.image.families.base import Condition, FlowFamily, Reference, square, unpadded
 from latentgate_models.image.families.defaults import Defaults
 from latentgate_models.image.families.text_encoder import TextEncoder
+from latentgate_models.image.fused.qwen_image import FusedQwenImage
 from latentgate_models.image.io.sizes import Sizes
 from latentgate_models.image.sampling.schedules import read_flow
 from latentgate_models.image.vae.encode_decode import FrameVae
@@ -51,6 +52,9 @@ class QwenImage(FlowFamily):
         self.sizes = Sizes(square(pipeline.default_sample_size * factor), 2 * factor)
         flow = read_flow(components.scheduler())
         self.schedule = replace(flow, last=None)
+        self._fused = None
+        if self.device.type == "cpu":
+            self._fused = FusedQwenImage(self.network, self.network.inner_dim)
 
     def encode(self, prompt: str) -> Condition:
         return self._encode_text(self._template.format(prompt))
@@ -65,13 +69,18 @@ class QwenImage(FlowFamily):
     def predict(self, x: Tensor, timestep: Tensor, condition: Condition, scale: Tensor) -> Tensor:
         prompt_embeds, mask, *references = condition
         grids = [F.pixel_unshuffle(each, 2) for each in (x, *references)]
-        tokens = self.network(
-            torch.cat([grid.flatten(2) for grid in grids], 2).mT,
-            prompt_embeds,
-            None if mask.all() else mask,  # a mask rules out the fastest attention
-            timestep / 1000,
-            img_shapes=[[(1, *grid.shape[2:]) for grid in grids]] * len(x),
-        ).sample
+        patches, time = torch.cat([grid.flatten(2) for grid in grids], 2).mT, timestep / 1000
+        shapes = [grid.shape[2:] for grid in grids]
+        if self._fused:
+            tokens = self._fused(patches, time, unpadded(prompt_embeds, mask), shapes)
+        else:
+            tokens = self.network(
+                patches,
+                prompt_embeds,
+                None if mask.all() else mask,  # a mask rules out the fastest attention
+                time,
+                img_shapes=[[(1, *shape) for shape in shapes]] * len(x),
+            ).sample
         return F.pixel_shuffle(tokens[:, : grids[0][0, 0].numel()].mT.reshape(grids[0].shape), 2)
 
     def guide(self, cond: Tensor, uncond: Tensor, scale: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ import transformers
 from torch import Tensor
 
 from latentgate_models.image.components import Components
-from latentgate_models.image.families.base import Condition, FlowFamily, square
+from latentgate_models.image.families.base import Condition, FlowFamily, square, unpadded
 from latentgate_models.image.families.defaults import Defaults
 from latentgate_models.image.families.text_encoder import TextEncoder, as_chat
+from latentgate_models.image.fused.z_image import FusedZImage
 from latentgate_models.image.io.sizes import Sizes
 from latentgate_models.image.sampling.schedules import read_flow
 from latentgate_models.image.vae.encode_decode import Vae
@@ -35,6 +36,9 @@ class ZImage(FlowFamily):
         self.sizes = Sizes(square(min(NATIVE, positions * patch)), patch, positions * patch)
         flow = read_flow(components.scheduler())
         self.schedule = replace(flow, last=None)
+        self._fused = None
+        if self.device.type == "cpu" and self.network.config.qk_norm:
+            self._fused = FusedZImage(self.network, self.network.dim)
 
     def encode(self, prompt: str) -> Condition:
         (qwen,) = self.text_encoders
@@ -43,8 +47,11 @@ class ZImage(FlowFamily):
         return outputs.hidden_states[-2], tokens.attention_mask
 
     def predict(self, x: Tensor, timestep: Tensor, condition: Condition, scale: Tensor) -> Tensor:
-        prompt_embeds, mask = condition
-        prompts = [each[:n] for each, n in zip(prompt_embeds, mask.sum(1).tolist(), strict=True)]
         # Its time runs from noise to the image, the other way from the schedule's.
-        outputs = self.network(list(x[:, :, None]), 1 - timestep / 1000, prompts).sample
-        return -torch.stack(outputs)[:, :, 0]
+        time, prompts = 1 - timestep / 1000, unpadded(*condition)
+        if not self._fused:
+            return -torch.stack(self.network(list(x[:, :, None]), time, prompts).sample)[:, :, 0]
+        passes, channels, rows, columns = len(x), x.shape[1], x.shape[2] // 2, x.shape[3] // 2
+        patches = x.reshape(passes, channels, rows, 2, columns, 2).permute(0, 2, 4, 3, 5, 1)
+        output = self._fused(patches.flatten(3).flatten(1, 2), time, prompts, [(rows, columns)])
+        return -output.view(patches.shape).permute(0, 5, 1, 3, 2, 4).reshape(x.shape)
