@@ -13,7 +13,8 @@ def logprobs(model, prompt, tokens):
 def paint(pipeline, prompt, side, seed, steps, **options):
     """The image, or with `output_type="latent"` its latents, from the float32 noise of `seed`."""
     factor, flux = pipeline.vae_scale_factor, hasattr(pipeline, "_pack_latents")
-    shape = 1, pipeline.vae.config.latent_channels, side // factor, side // factor
+    config = pipeline.vae.config
+    shape = 1, config.get("z_dim") or config.latent_channels, side // factor, side // factor
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
     noise = pipeline._pack_latents(noise, *shape) if flux else noise
     images = pipeline(
