@@ -23,11 +23,12 @@ from tests.text.checkpoints import (
     save_random,
     tokens_of,
 )
+from tests.text.families import DELTA_RULE, GEMMA_4
 
 WARM = Sampling(temperature=1.0)
 PENALIZED = Sampling(temperature=0.8, top_p=0.9, frequency_penalty=0.5, repetition_penalty=1.3)
 SCHEMA = {"type": "array", "items": {"enum": ["red", "green"]}, "minItems": 2, "maxItems": 2}
-TIGHT = Limits(cache_bytes=800_000, step_tokens=50)
+TIGHT = Limits(cache_bytes=400_000, step_tokens=50)
 
 
 class AsyncCpuOps(CpuOps):
@@ -40,9 +41,12 @@ class AsyncCpuOps(CpuOps):
         tokens = self.sampled = self.sample(logits, rows)
         return lambda: tokens
 
-    def embed(self, tokens, table):
+    def token_ids(self, tokens):
         self.placeholders += sum(token < 0 for token in tokens)
-        return super().embed([max(self.sampled[~t], 0) if t < 0 else t for t in tokens], table)
+        return torch.tensor([max(self.sampled[~t], 0) if t < 0 else t for t in tokens])
+
+    def embed(self, tokens, table):
+        return super().embed(self.token_ids(tokens).tolist(), table)
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +91,18 @@ def test_every_token_but_the_last_goes_ahead(folder, options):
     finishes = [d.finish for log in logs for i in (0, 1) for d in deltas(log, i)]
     assert ops.placeholders == len(finishes) - finishes.count("length")
     assert ("stop" in finishes) == (len(options) > 1 and "n" not in options)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_transformers_networks_go_ahead_too(tmp_path, family):
+    """One has recurrent state. The other has windows, and reads its tokens in every layer."""
+    save_random(tmp_path, family, **GEMMA_4 if family == "gemma4_text" else DELTA_RULE)
+    plain, ahead, ops = pair(tmp_path)
+    stopping = job("stopping", PROMPTS[0], 40, WARM, stop_token_ids=list(range(30)))
+    log, _ = assert_same(plain, ahead, job("first", PROMPTS[1], 40, WARM), stopping)
+    assert ops.placeholders > 39
+    [again] = assert_same(plain, ahead, job("next", PROMPTS[1] + tokens_of(log), 3, WARM))
+    assert again[-1].cached_tokens == 64
 
 
 def test_logprobs_and_echo_come_and_go_among_others(folder):

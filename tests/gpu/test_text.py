@@ -37,7 +37,7 @@ def test_logits_and_greedy_tokens(tmp_path, ops, family):
     options = FAMILIES[family] | {"num_hidden_layers": 2}
     model = save_random(tmp_path, family, ops.dtype, **options)
     engine = load_text_engine(tmp_path, ops, Limits(64 << 20, step_tokens=600))
-    assert isinstance(engine.runner, OverlapRunner) == (family != "gemma2")
+    assert isinstance(engine.runner, OverlapRunner)
     prompts = [random_tokens(length, seed=length) for length in lengths]
 
     def generate(**asked):

@@ -35,6 +35,7 @@ class Job(Value):
     seed: int  # 0 <= seed < 2**63
     tenant: str = ""  # tenants share no cached state
     created: int = 0  # Unix time; "now" for a chat template that prints the date
+    seeded: bool = False  # the caller chose the seed, and so expects an exact repeat
 
 
 class Started(Value, tag="started"):

@@ -19,9 +19,15 @@ def read_network(kind: Any, path: Path, **options: Any) -> Any:
     The caller hands those to packed layers, through `stored`, and then calls `widen_parameters`.
     """
     config = checkpoint.read_config(path)
+    return fill_network(kind, path, config, _tensors(path, config), **options)
+
+
+def fill_network(
+    kind: Any, path: Path, config: Any, tensors: dict[str, Any], **options: Any
+) -> Any:
+    """As `read_network`, with a config and tensors that the caller has made of `path`'s."""
     # A config may name implementations that are code on the hub. `None` is transformers' own.
     config._attn_implementation = config._experts_implementation = None
-    tensors = _tensors(path, config)
     if hasattr(kind, "_model_mapping"):
         kind, config = _resolve(kind, config)
     verbosity = transformers.logging.get_verbosity()

@@ -229,3 +229,6 @@ class AsyncOps(Ops, Protocol):
 
     def sample_async(self, logits: Tensor, rows: Sequence[SamplingRow]) -> Callable[[], list[int]]:
         """Queue `sample`. Until the next call, `embed` takes `~i` for the token of row i."""
+
+    def token_ids(self, tokens: list[int]) -> Tensor:
+        """On the device, with each `~i` filled in. `embed` takes this too."""

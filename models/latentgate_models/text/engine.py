@@ -56,6 +56,11 @@ class TextEngine:
         if not all(self.scheduler.fits(choice.sequence) for choice in prepared.choices):
             message = "An image takes more of the KV cache than there is: raise --kv-cache-mb."
             raise RequestError(message, "messages")
+        for choice in prepared.choices if self.runner.invariant_kernels else ():
+            if job.seeded or choice.sampler.greedy:
+                # Blocks that the other kernels filled would bring their rounding along.
+                choice.sequence.invariant = True
+                choice.sequence.cache_salt += "invariant"
         return prepared
 
     def add(self, prepared: PreparedRequest) -> None:
@@ -100,6 +105,8 @@ class TextEngine:
         if not self._can_overlap(rows):
             while rows:
                 rows = self._sample(rows)
+            if self._proposer:
+                self._proposer.follow()
         elif sampling := self._sampling_rows(rows):
             tokens = self.runner.sample(list(sampling.values()))
             self._pending = PendingSample(list(sampling), tokens)
@@ -140,7 +147,9 @@ class TextEngine:
                 choices[i].adapter,
             )
             long = bool(self._long_rope and self._long_rope.is_long(sequence))
-            span = Span(tokens, start, table, outputs, adapter, windows, state, long)
+            span = Span(
+                tokens, start, table, outputs, adapter, windows, state, long, sequence.invariant
+            )
             spans.append(span._replace(images=choices[i].images) if choices[i].images else span)
             if sequence.computed > len(sequence.tokens):
                 placeholders[i] = pending[sequence]

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import transformers
@@ -40,7 +40,12 @@ from latentgate_models.text.runner.cuda_graphs import capture_graphs
 from latentgate_models.text.runner.model_runner import ModelRunner
 from latentgate_models.text.runner.overlap import OverlapRunner
 from latentgate_models.text.self_draft import self_draft
-from latentgate_models.text.speculation import DraftModelProposer, NgramProposer, Proposer
+from latentgate_models.text.speculation import (
+    DraftModelProposer,
+    MtpProposer,
+    NgramProposer,
+    Proposer,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -54,17 +59,18 @@ def load_text_engine(
     limits: Limits,
     loras: Mapping[str, Path] = {},
     speculate: bool = True,
-    draft: Path | None = None,
+    draft: Path | Literal["mtp"] | None = None,
     generation_config: Mapping[str, Any] = {},
     chat_template: str | None = None,
 ) -> Engine[Any]:
+    """`draft` is a draft model, or the checkpoint's own head for multi-token prediction."""
     torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
     with _one_line(folder):
         checkpoint = _Checkpoint(folder, generation_config, chat_template)
-        loader = _Loader(checkpoint, ops, limits, speculate)
-        small = _Checkpoint(draft, None) if draft else None
-        for each in filter(None, [folder, draft]):
-            _check_weight_files(each, loras.values())
+        loader = _Loader(checkpoint, ops, limits, speculate, mtp=draft == "mtp")
+        small = _Checkpoint(draft, None) if isinstance(draft, Path) else None
+        for each in filter(None, [checkpoint, small]):
+            _check_weight_files(each.folder, loras.values())
         if not loader.checkpoint.diffuses:
             engine = loader.autoregressive(loras, small)
         elif loras or draft:
@@ -138,6 +144,7 @@ class _Loader:
     ops: Ops
     limits: Limits
     speculate: bool
+    mtp: bool
 
     def autoregressive(self, loras: Mapping[str, Path], draft: _Checkpoint | None) -> Engine[Any]:
         checkpoint, ops, limits = self.checkpoint, self.ops, self.limits
@@ -156,18 +163,14 @@ class _Loader:
             raise LoadError("--draft-model needs a model whose layers all run on the paged cache")
         model, *small = (each.with_cache(cache_size, context) for each in weights)
         size = min(each.vocabulary.size for each in checkpoints)
-        proposer: Proposer | None = (
-            DraftModelProposer(ModelRunner(small[0], ops, size), size) if small else NgramProposer()
-        )
-        if cache_size.opaque or not self.speculate:
-            proposer = None
-        runner = ModelRunner(model, ops)
-        if proposer and not small and isinstance(ops, DraftOps):
-            proposer = self_draft(runner, ops, cache_size) or proposer
-        if isinstance(ops, AsyncOps) and isinstance(model, Decoder):
-            for decoder in model, *small:
-                capture_graphs(decoder, ops, limits.step_tokens, context, cache_size)
-            if not (small and self.speculate):
+        runner, proposer = ModelRunner(model, ops), None
+        if self.speculate and not cache_size.opaque:
+            proposer = self._proposer(runner, small, size, cache_size)
+        short = weights[0].short_context
+        if isinstance(ops, AsyncOps) and not cache_size.opaque:
+            for each in [model] if self.mtp else [model, *small]:
+                capture_graphs(each, ops, limits.step_tokens, context, cache_size)
+            if not (short or (small and self.speculate)):  # both need each token before its step
                 runner = OverlapRunner(model, ops)
         scheduler = Scheduler.for_cache(
             cache_size, ops.block_size, limits.max_sequences, limits.step_tokens
@@ -175,13 +178,25 @@ class _Loader:
         inputs = InputProcessor(
             checkpoint.vocabulary, context, checkpoint.defaults, loras, images=weights[0].images
         )
-        short = weights[0].short_context
         return TextEngine(runner, inputs, scheduler, proposer, LongRope(short) if short else None)
+
+    def _proposer(
+        self, runner: ModelRunner, small: list[Any], vocabulary: int, size: CacheSize
+    ) -> Proposer:
+        if not small:
+            own = self_draft(runner, self.ops, size) if isinstance(self.ops, DraftOps) else None
+            return own or NgramProposer()
+        drafting = ModelRunner(small[0], self.ops, vocabulary)
+        if self.mtp:
+            return MtpProposer(drafting, vocabulary, small[0].select)
+        return DraftModelProposer(drafting, vocabulary)
 
     def _read(
         self, loras: Mapping[str, Path], draft: _Checkpoint | None, rows: int
     ) -> list[_Weights]:
         """The model, then its draft model."""
+        if self.mtp:
+            return self._from_transformers(loras)
         try:
             small = [self._native(draft, {}, rows)] if draft else []
         except NotNativeError as error:
@@ -189,7 +204,7 @@ class _Loader:
             raise LoadError(message) from None
         with suppress(NotNativeError):
             return [self._native(self.checkpoint, loras, rows), *small]
-        return [self._from_transformers(loras), *small]
+        return [*self._from_transformers(loras), *small]
 
     def _native(self, checkpoint: _Checkpoint, loras: Mapping[str, Path], rows: int) -> _Weights:
         config = read_decoder_config(checkpoint.config)
@@ -197,18 +212,19 @@ class _Loader:
         build = partial(Decoder, self.ops, config, weights, step_tokens=rows)
         return _Weights(config.cache_specs, build)
 
-    def _from_transformers(self, loras: Mapping[str, Path]) -> _Weights:
+    def _from_transformers(self, loras: Mapping[str, Path]) -> list[_Weights]:
         # Importing transformers' networks takes seconds, which the native decoder is spared.
         from latentgate_models.text.models.networks.load import load_batched
+        from latentgate_models.text.models.networks.mtp import MtpHead
 
         folder, config = self.checkpoint.folder, self.checkpoint.config
         network, reader = load_batched(folder, config, self.ops, _adapters(loras))
-        return _Weights(
-            network.cache_specs,
-            lambda size, _: network.allocate(size),
-            network.short_context,
-            reader if isinstance(reader, str) else ImageInputs(reader),
-        )
+        images = reader if isinstance(reader, str) else ImageInputs(reader)
+        heads = [MtpHead(folder, network, self.ops, self.limits.step_tokens)] if self.mtp else []
+        return [
+            _Weights(each.cache_specs, partial(_allocate, each), each.short_context, images)
+            for each in (network, *heads)
+        ]
 
     def diffusion(self) -> Engine[Any]:
         from latentgate_models.text.diffusion.engine import DiffusionEngine
@@ -234,6 +250,10 @@ class _Loader:
         network.generation_config.update(**{key: defaults.get(key) for key in DIFFUSION_GEMMA})
         inputs = InputProcessor(vocabulary, self.limits.context(self.checkpoint.trained), defaults)
         return DiffusionEngine(GemmaDenoiser(network, ops), inputs, capacity)
+
+
+def _allocate(network: Any, size: CacheSize, context: int) -> Any:
+    return network.allocate(size)
 
 
 def _adapters(loras: Mapping[str, Path]) -> dict[str, Adapter]:

@@ -41,6 +41,10 @@ class Sampler:
         for token in self._seen | self._banned | asked.logit_bias.keys():
             self._penalize(token)
 
+    @property
+    def greedy(self) -> bool:
+        return bool(self._temperature == 0)
+
     def bits(self, counter: int) -> int:
         """63 random bits that depend on the seed, the choice and `counter` alone."""
         digest = blake2b(struct.pack("<3q", *self._key, counter), digest_size=8).digest()

@@ -18,7 +18,7 @@ from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.models.kv_cache import dry_span
 from latentgate_models.text.outputs.choice import Choice
 from latentgate_models.text.runner.model_runner import ModelRunner, ModelStep
-from latentgate_models.text.speculation import ROWS, NgramProposer, draft_sampling
+from latentgate_models.text.speculation import ROWS, NgramProposer, Proposer, draft_sampling
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class _Record:
         return min(math.exp(SHARPNESS * logprob) * self.accepted / self.expected, 1)
 
 
-class SelfDraftProposer:
+class SelfDraftProposer(Proposer):
     def __init__(self, runner: ModelRunner, ops: DraftOps, cost: float) -> None:
         """`cost` is the time of the copy's pass over one row, against the model's."""
         self._runner, self._ops, self._cost = runner, ops, cost

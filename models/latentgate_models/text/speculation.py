@@ -30,6 +30,9 @@ class Proposer(Protocol):
     def revise(self, step: ModelStep, choices: abc.Sequence[Choice]) -> ModelStep:
         """After scheduling: it may change or shorten drafts, in the spans and the sequences."""
 
+    def follow(self) -> None:
+        """After sampling, in a step that does not overlap the next."""
+
 
 @dataclass
 class _DraftStats:
@@ -47,7 +50,7 @@ class _DraftStats:
         self.text += "".join(map(chr, tokens[len(self.text) :]))
 
 
-class NgramProposer:
+class NgramProposer(Proposer):
     """Prompt lookup: finds the sequence's ending earlier in itself, and proposes what followed."""
 
     def __init__(self) -> None:
@@ -72,7 +75,7 @@ class NgramProposer:
         return step
 
 
-class DraftModelProposer:
+class DraftModelProposer(Proposer):
     """A small model follows every step, with the same block tables, and writes the drafts."""
 
     def __init__(self, runner: ModelRunner, vocabulary: int) -> None:
@@ -86,20 +89,10 @@ class DraftModelProposer:
         return [0] * min(max(int(6 * stats.acceptance - 1), trying_again), most)
 
     def revise(self, step: ModelStep, choices: abc.Sequence[Choice]) -> ModelStep:
-        spans, pairs, ahead = [], list(zip(step.spans, choices, strict=True)), 0
-        for span, choice in pairs:
-            # The end of a draft that was wholly right is still unread.
-            sequence, start = choice.sequence, max(span.start - 1, 0)
-            known = [t % self._vocabulary for t in sequence.tokens[start : sequence.computed]]
-            spans.append(_span(sequence, known, start, bool(sequence.draft)))
-        self._runner.forward(ModelStep(spans, step.copies))
+        self._read(step, [choice.sequence for choice in choices])
+        pairs, ahead = list(zip(step.spans, choices, strict=True)), 0
         while pairs := [pair for pair in pairs if len(pair[1].sequence.draft) > ahead]:
-            if ahead:
-                spans = [
-                    _span(each, [each.draft[ahead - 1]], each.computed + ahead - 1, 1)
-                    for each in (choice.sequence for _, choice in pairs)
-                ]
-                self._runner.forward(ModelStep(spans))
+            self._predict([choice.sequence for _, choice in pairs], ahead)
             rows = draft_sampling([choice for _, choice in pairs], ahead)
             for (span, choice), token in zip(pairs, self._runner.sample(rows)(), strict=True):
                 sequence = choice.sequence
@@ -107,6 +100,69 @@ class DraftModelProposer:
                 self._stats[sequence].proposed = sequence.computed, sequence.draft[0]
             ahead += 1
         return step
+
+    def _read(self, step: ModelStep, sequences: list[Sequence]) -> None:
+        spans = []
+        for span, sequence in zip(step.spans, sequences, strict=True):
+            start = max(span.start - 1, 0)  # the end of a draft that was wholly right is unread
+            known = [t % self._vocabulary for t in sequence.tokens[start : sequence.computed]]
+            spans.append(_span(sequence, known, start, bool(sequence.draft)))
+        self._runner.forward(ModelStep(spans, step.copies))
+
+    def _predict(self, sequences: list[Sequence], ahead: int) -> None:
+        """Leaves a row of logits for each one's draft token of that number."""
+        if ahead:
+            spans = [_span(s, [s.draft[ahead - 1]], s.computed + ahead - 1, 1) for s in sequences]
+            self._runner.forward(ModelStep(spans))
+
+
+class MtpProposer(DraftModelProposer):
+    """The checkpoint's head for multi-token prediction writes the drafts.
+
+    At each position it reads the model's hidden state and the next token, so it follows a step once
+    that has been sampled. Within a draft it reads its own hidden states instead.
+    """
+
+    def __init__(
+        self, runner: ModelRunner, vocabulary: int, select: abc.Callable[[list[int], bool], None]
+    ) -> None:
+        """`select` is the head's."""
+        super().__init__(runner, vocabulary)
+        self._select = select
+        self._step, self._sequences = ModelStep([]), list[Sequence]()
+        self._rows: dict[Sequence, int] = {}  # of the hidden state that each would go on from
+
+    def propose(self, sequence: Sequence, most: int, sequences: int) -> list[int]:
+        return super().propose(sequence, most, sequences) if sequence in self._rows else []
+
+    def follow(self) -> None:
+        """Ended sequences count too: no one has their blocks yet, and the prefix cache may."""
+        spans, rows, first, self._rows = [], list[int](), 0, {}
+        for span, sequence in zip(self._step.spans, self._sequences, strict=True):
+            # Where a draft was wrong, the sequence's tokens end.
+            if known := sequence.tokens[span.start + 1 : span.start + 1 + len(span.tokens)]:
+                known = [token % self._vocabulary for token in known]
+                table, windows = span.block_table, span.window_table
+                spans.append(Span(known, span.start, table, 0, window_table=windows))
+                rows += range(first, first + len(known))
+                self._rows[sequence] = rows[-1]
+            first += len(span.tokens)
+        if spans:
+            self._select(rows, False)
+            self._runner.forward(ModelStep(spans, self._step.copies))
+        self._step, self._sequences = ModelStep([]), []
+
+    def _read(self, step: ModelStep, sequences: list[Sequence]) -> None:
+        self._step, self._sequences = step, sequences
+
+    def _predict(self, sequences: list[Sequence], ahead: int) -> None:
+        spans = []
+        for each in sequences:
+            token = each.draft[ahead - 1] if ahead else each.tokens[-1]
+            spans.append(_span(each, [token], each.computed + ahead - 2, 1))
+        self._select([self._rows[each] for each in sequences], ahead > 0)
+        self._runner.forward(ModelStep(spans))
+        self._rows = {each: row for row, each in enumerate(sequences)}
 
 
 def draft_sampling(choices: abc.Sequence[Choice], ahead: int) -> list[SamplingRow]:

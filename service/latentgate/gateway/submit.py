@@ -85,9 +85,11 @@ class JobSubmitter:
                 raise images_refused(cause)
             await asyncio.to_thread(_check_uploads, images)  # a large file would pause every stream
         # A seed of our own is short enough for JavaScript to read exactly and send back.
-        seed = secrets.randbits(48) if body.seed in (None, -1) else body.seed % 2**63
+        chosen = None if body.seed == -1 else body.seed
+        seed = secrets.randbits(48) if chosen is None else chosen % 2**63
         job_id = f"{prefix}-{secrets.token_hex(16)}"
-        job = Job(job_id, served.name, request, seed, self.tenant, int(time.time()))
+        seeded = chosen is not None and isinstance(request, TextRequest)
+        job = Job(job_id, served.name, request, seed, self.tenant, int(time.time()), seeded)
         job_without_body = structs.replace(job, request=_without_body(request))
         submission = Submission(
             job.id,

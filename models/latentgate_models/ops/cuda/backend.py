@@ -87,8 +87,20 @@ class CudaOps(CudaRecurrentOps):
         else:
             forward()
 
-    def embed(self, tokens: list[int], table: Weight) -> Tensor:
-        sent = upload(np.array(tokens, np.int32), self.device)
+    def trace(self, key: Hashable, forward: Callable[[], Tensor]) -> Tensor:
+        return self._graphs.trace(key, forward, planning.GRAPH_ROWS) if self._padded else forward()
+
+    def token_ids(self, tokens: list[int]) -> Tensor:
+        sent = upload(np.array(tokens, np.int64), self.device)
+        if min(tokens) >= 0:
+            return sent
+        return torch.where(sent < 0, self._sampled[(~sent).clamp(min=0)].clamp(min=0), sent)
+
+    def embed(self, tokens: list[int] | Tensor, table: Weight) -> Tensor:
+        if isinstance(tokens, Tensor):
+            sent = tokens.int().contiguous()
+        else:
+            sent = upload(np.array(tokens, np.int32), self.device)
         if isinstance(table[0], Tensor):
             return rowwise.embed(sent, self._sampled, table[0])
         return unpacking.embed(sent, self._sampled, table[0], self.dtype)

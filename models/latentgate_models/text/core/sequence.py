@@ -23,6 +23,7 @@ class Sequence:
     logprobs_from: int | None = None  # logits are wanted from this position on, not only the last
     tenant: str = ""
     job: str = ""
+    invariant: bool = False  # its steps take the batch-invariant kernels
     prompt_keys: abc.Sequence[int] = ()  # a prompt with images, with `image_keys` in their places
     bidirectional: abc.Sequence[range] = ()  # tokens that see each other, so no chunk ends in them
     draft: list[int] = field(default_factory=list)  # speculative tokens; a step may cut them

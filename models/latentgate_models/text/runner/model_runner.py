@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from latentgate_models.ops import Logprobs, Ops, SamplingRow, Span
+from latentgate_models.ops import AsyncOps, Logprobs, Ops, SamplingRow, Span
 from latentgate_models.text.models.base import Model
 
 
@@ -26,6 +26,7 @@ class ModelRunner:
     def __init__(self, model: Model, ops: Ops, vocabulary: int | None = None) -> None:
         """With `vocabulary`, only that many of the first tokens can be sampled."""
         self.model, self._ops, self._vocabulary = model, ops, vocabulary
+        self.invariant_kernels = isinstance(ops, AsyncOps) and ops.invariant_kernels
         self._logits = Tensor()  # [outputs, vocabulary]
 
     def forward(self, step: ModelStep) -> None:

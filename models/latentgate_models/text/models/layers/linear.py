@@ -49,7 +49,8 @@ class PackedWeight(Tensor):
         return out if bias is None else out + bias
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        return self.ops.embed(tokens.flatten().tolist(), self.packed).unflatten(0, tokens.shape)
+        ids: Any = tokens.flatten() if tokens.is_cuda else tokens.flatten().tolist()  # never a wait
+        return self.ops.embed(ids, self.packed).unflatten(0, tokens.shape)
 
     @classmethod
     def __torch_function__(

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from latentgate_models.ops import Ops, Span
+from latentgate_models.ops import AsyncOps, Ops, Span
 from latentgate_models.text.models.layers import attention, rotary
 from latentgate_models.text.models.layers.latent import compress_cache
 from latentgate_models.text.models.layers.recurrent import replace_recurrent_layers
@@ -16,7 +16,7 @@ from latentgate_models.text.models.lora import Adapter
 from latentgate_models.text.models.networks.base import Network
 from latentgate_models.text.models.vision import prompt
 
-TRACED_ROWS = 64  # in larger steps Python hardly counts, and shapes are many
+TRACED_ROWS = 64  # where steps are not padded: in larger ones Python hardly counts
 # torch computes the end of a tensor without vectors, and there these round differently.
 UNEVEN = {torch.sigmoid, Tensor.sigmoid, functional.silu, functional.gelu, functional.softplus}
 VECTORS = 64  # numbers in a turn of torch's widest loop, or a multiple
@@ -26,7 +26,8 @@ class PagedNetwork(Network):
     def __init__(self, network: Any, ops: Ops, adapters: Mapping[str, Adapter]) -> None:
         super().__init__(network, ops, adapters)
         self._attention = attention.PagedAttention(self._step)
-        self._inputs: dict[str, Tensor] = {}
+        self._inputs: dict[tuple[str, int], Tensor] = {}
+        self._token_ids = ops.token_ids if isinstance(ops, AsyncOps) else torch.tensor
         replace_recurrent_layers(self._text, self._step)
         rotaries: dict[Any, rotary.Rotary] = {}
         for module in self._text.modules():
@@ -42,18 +43,23 @@ class PagedNetwork(Network):
                 )
         # Tokens are looked up before the pass, which may be a replay.
         table = network.get_input_embeddings()
-        self._embed, table.forward = table.forward, lambda _: self._embedded.clone()
+        self.embed, table.forward = table.forward, lambda _: self._embedded.clone()
         self._use_attention(attention.FIRST_PASS)
         self._dry_run()
         self._use_attention(attention.LATER_PASSES)
 
+    @property
+    def network(self) -> Any:
+        return self._network
+
     @torch.no_grad()
     def forward(self, spans: Sequence[Span], copies: Sequence[tuple[int, int]]) -> Tensor:
         self._begin(spans, copies)
+        self._traced = self._prepare_trace(spans)
         step, batch = self._step, self._step.batch
-        ids = torch.tensor([token for span in spans for token in span.tokens])
+        ids = self._token_ids([token for span in spans for token in span.tokens])
         tokens = self._hold("tokens", ids)
-        self._embedded = self._hold("embeddings", self._embed(ids[None])[0])[None]
+        self._embedded = self._hold("embeddings", self.embed(ids[None])[0])[None]
         # These are for the rotary embedding alone: the cache and the masks go by the spans.
         if (positions := prompt.rotary_positions(spans)) is not None:
             positions = self._hold("positions", positions.T).T
@@ -75,20 +81,35 @@ class PagedNetwork(Network):
                     use_cache=False,
                     **images,
                 ).logits[0]
-            if logits.shape[0] > batch.outputs.shape[0]:  # it has no `logits_to_keep`
+            if not step.bound:
+                self._all_logits = logits.shape[0] > batch.outputs.shape[0]  # no `logits_to_keep`
+            if self._all_logits:
                 logits = logits[batch.outputs.long()]
             return logits.to(step.ops.dtype).contiguous()
 
         if any(map(prompt.has_image_tokens, spans)):
             return self._with_images(spans, run)
-        if batch.rows > TRACED_ROWS or not step.bound:
+        if not self._traced:
             return run()
         key = id(self), batch.shape, tuple(step.lora_segments.values()), positions is None
-        return step.ops.trace(key, run)
+        return step.ops.trace(key, run)[: sum(span.outputs for span in spans)]
+
+    def _prepare_trace(self, spans: Sequence[Span]) -> bool:
+        """Whether the step is traced. If so, it takes the back end's padded batch, if any."""
+        step = self._step
+        if not step.bound or any(map(prompt.has_image_tokens, spans)):
+            return False
+        if not (padded := step.batch.padded):
+            return step.batch.rows <= TRACED_ROWS
+        # An adapter's rows are looked up by their count, which padding makes that of the outputs.
+        if padded.shape is None or any(span.adapter for span in spans):
+            return False
+        step.batch, step.lora_segments = padded, {padded.rows: ()}
+        return True
 
     def _with_images(self, spans: Sequence[Span], run: Callable[..., Tensor]) -> Tensor:
         device, image_token = self._step.ops.device, self._network.config.image_token_id
-        images = prompt.encoder_outputs(spans, image_token, self._embed)
+        images = prompt.encoder_outputs(spans, image_token, self.embed)
         images |= prompt.token_types(spans, device)
         if (horizons := prompt.horizons(spans)) is None:
             return run(**images)
@@ -99,13 +120,16 @@ class PagedNetwork(Network):
             self._use_attention(attention.LATER_PASSES)
 
     def _hold(self, name: str, values: Tensor) -> Tensor:
-        """On the device, and at one address in all the steps that are traced."""
-        device = self._step.ops.device
-        if len(values) > TRACED_ROWS:
-            return values.to(device)
-        if name not in self._inputs:
-            self._inputs[name] = values.new_empty(TRACED_ROWS, *values.shape[1:], device=device)
-        return self._inputs[name][: len(values)].copy_(values)
+        """On the device. In a traced step it is padded, and at one address for each shape."""
+        device, rows = self._step.ops.device, self._step.batch.rows
+        if not self._traced:
+            return values.to(device, non_blocking=True)
+        room = 1 << (rows - 1).bit_length()
+        if (held := self._inputs.get((name, room))) is None:
+            held = values.new_zeros(room, *values.shape[1:], device=device)
+            self._inputs[name, room] = held
+        held[: len(values)].copy_(values, non_blocking=True)
+        return held[:rows]
 
     def _use_attention(self, implementation: str) -> None:
         for module in self._network, *self._text.modules():
