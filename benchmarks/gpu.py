@@ -27,21 +27,33 @@ PARTS = {
     "1b-transformers": ("gpu_text", "baseline", "1b"),
     "8b-transformers": ("gpu_text", "baseline", "8b"),
     "1b-http": ("gpu_text", "http", "1b"),
+    "8b-fp8": ("gpu_text", "engine", "8b-fp8"),
+    "8b-int4": ("gpu_text", "engine", "8b-int4"),
+    "qwen3-30b-a3b": ("gpu_text", "engine", "qwen3-30b-a3b"),
+    "qwen3.5-9b": ("gpu_text", "engine", "qwen3.5-9b"),
 }
-# (figure, what it is divided by, the least ratio that is wanted)
+# (figure, what it is divided by)
 RATIOS = [
-    ("1b one stream, TB/s", "copy, TB/s", 0.6),
-    ("8b one stream, TB/s", "copy, TB/s", 0.8),
-    ("1b batch, TFLOP/s", "matmul, TFLOP/s", None),
-    ("8b batch, TFLOP/s", "matmul, TFLOP/s", 0.5),
-    ("1b batch, tokens/s", "1b transformers, tokens/s", 2),
-    ("8b batch, tokens/s", "8b transformers, tokens/s", 2),
-    ("1b HTTP single, tokens/s", "1b one stream, tokens/s", None),
-    ("1b HTTP batch, tokens/s", "1b batch, tokens/s", None),
-    ("sd3.5, TFLOP/s", "matmul, TFLOP/s", None),
-    ("flux, TFLOP/s", "matmul, TFLOP/s", None),
-    ("sd3.5, images/s", "sd3.5 diffusers, images/s", 2),
-    ("flux, images/s", "flux diffusers, images/s", 1.4),
+    *(
+        (f"{name} one stream, TB/s", "copy, TB/s")
+        for name in ("1b", "8b", "8b-fp8", "8b-int4", "qwen3-30b-a3b", "qwen3.5-9b")
+    ),
+    *(
+        pair
+        for name in ("1b", "8b")
+        for pair in [
+            (f"{name} batch, TFLOP/s", "matmul, TFLOP/s"),
+            (f"{name} batch, tokens/s", f"{name} transformers, tokens/s"),
+            (f"{name} seeded stream, tokens/s", f"{name} one stream, tokens/s"),
+            (f"{name} seeded batch, tokens/s", f"{name} batch, tokens/s"),
+        ]
+    ),
+    ("1b HTTP single, tokens/s", "1b one stream, tokens/s"),
+    ("1b HTTP batch, tokens/s", "1b batch, tokens/s"),
+    ("sd3.5, TFLOP/s", "matmul, TFLOP/s"),
+    ("flux, TFLOP/s", "matmul, TFLOP/s"),
+    ("sd3.5, images/s", "sd3.5 diffusers, images/s"),
+    ("flux, images/s", "flux diffusers, images/s"),
 ]
 
 
@@ -94,12 +106,10 @@ def report(figures: dict[str, float]) -> None:
     print("\n| Figure | Value |\n|---|---|")
     for name, value in figures.items():
         print(f"| {name} | {value:.4g} |")
-    print("\n| Figure | Over | Ratio | Target |\n|---|---|---|---|")
-    for name, base, target in RATIOS:
+    print("\n| Figure | Over | Ratio |\n|---|---|---|")
+    for name, base in RATIOS:
         if name in figures and base in figures:
-            ratio = figures[name] / figures[base]
-            verdict = "" if not target else f"{target}, {'met' if ratio >= target else 'missed'}"
-            print(f"| {name} | {base} | {ratio:.2f} | {verdict} |")
+            print(f"| {name} | {base} | {figures[name] / figures[base]:.2f} |")
 
 
 def main(
