@@ -1,6 +1,5 @@
 """Other text models, beside transformers: `python -m benchmarks.text_paths [PART]...`."""
 
-import math
 import sys
 import time
 from itertools import islice
@@ -10,8 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.running import temporary_cluster
 from latentgate.bench import WORKLOADS, prose
-from latentgate_models.ops.cpu.vector import HAS_BF16
-from tests.processes import SMOL, Server
+from tests.processes import Server
 
 BATCH = WORKLOADS["batch"]
 
@@ -76,19 +74,7 @@ def diffusion() -> None:
             print(f"RoBERTa, {steps} steps: {one:.0f} tokens/s alone, {many:.0f} for 8 at once")
 
 
-def quantized() -> None:
-    for precision in ["none", "int8", "bf16"][: 2 + HAS_BF16]:
-        with temporary_cluster() as cluster:
-            server = cluster.serve("--model", SMOL, "--quantize", precision)
-            reply = server.openai.completions.create(
-                model=SMOL, prompt=passages(20, 400), max_tokens=0, echo=True, logprobs=0
-            )
-        values = [value for choice in reply.choices for value in choice.logprobs.token_logprobs[1:]]
-        perplexity = math.exp(-sum(values) / len(values))
-        print(f"--quantize {precision}: perplexity {perplexity:.3f} on {len(values)} tokens")
-
-
 if __name__ == "__main__":
-    for part in experts, gpt2, diffusion, quantized:
+    for part in experts, gpt2, diffusion:
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()

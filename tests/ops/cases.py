@@ -8,12 +8,14 @@ import pytest
 import torch
 
 from latentgate_models.ops import Attention, Experts, Span
+from latentgate_models.ops.cpu.quantized.int16 import HAS_INT16
 from latentgate_models.ops.cpu.vector import HAS_BF16
 from latentgate_models.ops.reference import ReferenceOps
 
 reference = ReferenceOps()
 
 NEEDS_BF16 = pytest.mark.skipif(not HAS_BF16, reason="needs a CPU with AVX-512 BF16")
+NEEDS_INT16 = pytest.mark.skipif(not HAS_INT16, reason="needs an x86 CPU with AVX2")
 CPU_MODES = ["none", pytest.param("bf16", marks=NEEDS_BF16)]
 
 ATTENTIONS = [
@@ -72,7 +74,7 @@ def attend(ops, q, k, v, config, cuts, horizons=None):
     config = config if config.sinks is None else replace(config, sinks=put(ops, config.sinks))
     count = math.ceil(length / ops.block_size)
     kv_cache = ops.kv_cache(1, 2 * count, *k.shape[1:])[0]
-    kv_cache.fill_(torch.nan if kv_cache.is_floating_point() else -1)  # a pair of NaNs
+    kv_cache.view(torch.uint8).fill_(255)  # NaN in every type of float
     tables = np.random.default_rng(0).permutation(2 * count).reshape(2, -1).tolist()
     for start, end in zip([0, *cuts], [*cuts, length], strict=True):
         rows = [*range(start, end), *range(length + start, length + end)]

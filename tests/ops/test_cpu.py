@@ -20,6 +20,7 @@ from tests.ops.cases import (
     CPU_MODES,
     CUTS,
     NEEDS_BF16,
+    NEEDS_INT16,
     attend,
     check_linear,
     linear,
@@ -37,9 +38,15 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=CPU_MODES)
+def with_int16_cache():
+    own = CpuOps(2, "auto")
+    own.pack(torch.ones(1, 1).half())
+    return own
+
+
+@pytest.fixture(params=[*CPU_MODES, pytest.param("int16", marks=NEEDS_INT16)])
 def ops(request):
-    return CpuOps(2, request.param)
+    return with_int16_cache() if request.param == "int16" else CpuOps(2, request.param)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -83,6 +90,27 @@ def test_bf16_attention_is_close_in_half_the_memory(heads, kv_heads, head_dim, c
     ours, expected = attend(ops, *inputs, config, CUTS), attend(reference, *inputs, config, [])
     assert ((ours - expected).norm(dim=(1, 2)) <= 0.03 * expected.norm(dim=(1, 2))).all()
     assert 2 * ops.kv_cache(1, 1, 1, head_dim).nbytes == cpu.kv_cache(1, 1, 1, head_dim).nbytes
+
+
+@NEEDS_INT16
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "config"), ATTENTIONS)
+def test_int16_attention_is_closer_than_bfloat16_inputs(heads, kv_heads, head_dim, config):
+    ops, (q, k, v) = with_int16_cache(), qkv(600, heads, kv_heads, head_dim)
+    v *= torch.randn(len(v), 1, 1).exp()
+    expected = attend(reference, q, k, v, config, [])
+    rough = attend(reference, *(x.bfloat16().float() for x in (q, k, v)), config, []) - expected
+    assert (attend(ops, q, k, v, config, CUTS) - expected).norm() < rough.norm() / 3
+    assert ops.kv_cache(1, 1, 1, 64).nbytes < 0.54 * cpu.kv_cache(1, 1, 1, 64).nbytes
+
+
+@NEEDS_INT16
+def test_int16_attention_holds_the_largest_sums_and_keeps_nan():
+    q, k, v = torch.zeros(1200, 1, 64), torch.ones(1200, 1, 64), torch.full((1200, 1, 64), -3.0)
+    v[500, 0, 7] = torch.nan
+    out = attend(with_int16_cache(), q, k, v, ATTENTIONS[0][3], [])
+    assert out[500:600].isnan().all()
+    out[500:600] = -3
+    torch.testing.assert_close(out, torch.full_like(out, -3), rtol=3e-4, atol=0)
 
 
 def test_bf16_is_refused_without_its_instructions(monkeypatch):

@@ -18,14 +18,12 @@ from latentgate_models.ops.cpu.quantized.instructions import (
     look_up,
     sum_pairs,
 )
-from latentgate_models.ops.cpu.quantized.int16 import HAS_INT16
 from latentgate_models.ops.cpu.vector import HAS_BF16
 from latentgate_models.ops.formats import concatenate, dequantize, stack
-from tests.ops.cases import linear, moe_inputs, reference
+from tests.ops.cases import NEEDS_INT16, linear, moe_inputs, reference
 from tests.ops.quantized import FORMATS, random_weight
 
 ops = CpuOps(2, "auto")
-NEEDS_INT16 = pytest.mark.skipif(not HAS_INT16, reason="needs an x86 CPU with AVX2")
 
 
 @pytest.fixture(autouse=True)
@@ -167,16 +165,13 @@ def test_rounding_at_load(precision, error):
     assert error / 2 < ((held - weight).norm(dim=1) / weight.norm(dim=1)).nanmean() < error
 
 
-@pytest.mark.skipif(not HAS_BF16, reason="needs a CPU with AVX-512 BF16")
+@NEEDS_INT16
 def test_the_kv_cache_follows_the_larger_model():
-    for large, small, size in (
-        (torch.float16, torch.bfloat16, 4),
-        (torch.bfloat16, torch.float32, 2),
-    ):
+    for large, small in (torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32):
         own = CpuOps(2, "auto")
         own.pack(torch.ones(64, 64, dtype=large))
         own.pack(torch.ones(8, 8, dtype=small))
-        assert own.kv_cache(1, 1, 1, 64).nbytes == size * 2 * 64 * own.block_size
+        assert own.kv_cache(1, 1, 1, 64).is_floating_point() == (large == torch.float32)
 
 
 @pytest.mark.parametrize(

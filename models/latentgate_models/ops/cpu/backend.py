@@ -1,6 +1,7 @@
 """The operations, as calls of the kernels."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache, partial
@@ -21,6 +22,7 @@ from latentgate_models.ops.cpu.kernels.attention import (
     Q_TILE,
     SHARED_PREFIX_ROWS,
 )
+from latentgate_models.ops.cpu.kv_cache import allocate, views
 from latentgate_models.ops.cpu.packing import PAIRS, Packed, pack
 from latentgate_models.ops.cpu.quantized.int16 import WINOGRAD, Int16Panels
 from latentgate_models.ops.cpu.quantized.packing import QuantizedPanels
@@ -58,7 +60,7 @@ class CpuOps(CpuRecurrentOps):
             raise LoadError("--quantize bf16 needs a CPU with AVX-512 BF16: leave it out")
         self._pool = _thread_pool(threads or usable_cores())
         self._precision = quantize
-        self._rounded = 0  # by how many the weights that round their rows outnumber the others
+        self._cache_dtypes: Counter[torch.dtype] = Counter()  # how many weights call for each
         self._weights, self._draft = Arena(), DraftWeights(self._pool.threads)
         self._programs: dict[Hashable, Program] = {}
         self._tracer = Tracer(self._pool.run)
@@ -68,7 +70,7 @@ class CpuOps(CpuRecurrentOps):
     def pack(self, weight: Matrix, bias: Tensor | None = None, exact: bool = False) -> Packed:
         packed = pack(weight, bias, "none" if exact else self._precision, self._weights, self._pool)
         if not exact:
-            self._rounded += math.prod(weight.shape) * (1 if packed.parts[0].rounds_rows else -1)
+            self._cache_dtypes[packed.parts[0].cache_dtype] += math.prod(weight.shape)
         self._draft.count(packed := packed._replace(exact=exact))
         return packed
 
@@ -87,11 +89,9 @@ class CpuOps(CpuRecurrentOps):
 
     def kv_cache(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
         """It follows most of the weights so far, so that a draft model has no say."""
-        narrow = self._precision == "bf16" or (HAS_BF16 and self._rounded > 0)
-        width = math.ceil(head_dim / PANEL) * PANEL
-        lines, dtype = (width // 2, PAIRS) if narrow else (width, torch.float32)
-        blocks = Arena().zeros((layers, count, kv_heads, 2, lines, PANEL), dtype)
-        return blocks.zero_()  # taking the memory now keeps page faults out of the first prompts
+        usual = PAIRS if self._precision == "bf16" else torch.float32
+        dtype = max(self._cache_dtypes, key=self._cache_dtypes.__getitem__, default=usual)
+        return allocate(dtype, layers, count, kv_heads, head_dim)
 
     def batch(self, spans: Sequence[Span]) -> Batch:
         positions: list[int] = []
@@ -192,23 +192,22 @@ class CpuOps(CpuRecurrentOps):
         config: Attention,
         out: Tensor,
     ) -> None:
-        cache = kv_cache.numpy()
-        (count, kv_heads, _, lines, _), per_word = cache.shape, 2 if kv_cache.dtype == PAIRS else 1
-        width = lines * per_word
-        assert k.shape[1] == kv_heads and k.shape[2] <= width, "kernels check no bounds"
-        keys = cache[:, :, 0, : math.ceil(k.shape[2] / per_word)]
-        values = cache[:, :, 1].reshape(count, kv_heads, width // PANEL, -1, PANEL)
+        cache, kv_heads = views(kv_cache, k.shape[2], v.shape[2]), kv_cache.shape[1]
+        assert k.shape[1] == kv_heads, "kernels check no bounds"
         tasks, rows = kv_heads * (len(batch.plan.q_tiles) - 1), Q_TILE * q.shape[1] // kv_heads
+        width = math.ceil(max(k.shape[2], v.shape[2]) / PANEL) * PANEL
         shape = self._pool.threads, rows + GAP, KV_TILE + PANEL + 2 * width + LANES
         scratch = self._workspace.array("attention", *shape)
-        operands = scratch.view(cache.dtype)
-        paged: tuple[Argument, ...] = keys, values, batch.positions, *batch.plan_for(config.window)
+        operands = scratch.view(cache.keys.dtype)
+        paged: tuple[Argument, ...] = *cache, batch.positions, *batch.plan_for(config.window)
         self._launch(attention.store_kv, tasks, k, v, *paged, operands)
         sinks = NO_FLOATS if config.sinks is None else config.sinks
         reach = config.window or 2**40, config.chunked
         horizons = batch.positions if config.horizons is None else config.horizons
         settings = horizons, float(config.scale), *reach, float(config.soft_cap or 0), sinks
-        self._launch(attention.attend, tasks, q, *paged, *settings, out, scratch, operands)
+        self._launch(
+            attention.attend, tasks, q, *paged, *settings, out, scratch, operands, (WINOGRAD,)
+        )
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
         rows, array = x.shape[0], self._workspace.array
@@ -315,7 +314,7 @@ class CpuOps(CpuRecurrentOps):
     def _int16_rows(self, x: Rows, weights: Int16Panels) -> np.ndarray:
         blocks, words = weights.panels.shape[2:4]
         out = self._operands(x.shape[0], blocks * words, np.int32)
-        self._launch(quantized.to_int16, len(out), x, out.reshape(-1, blocks, words))
+        self._launch(quantized.to_int16, len(out), x, blocks, words, out)
         return out
 
     def _narrow(self, x: Rows, words: int, dtype: type = np.int32) -> np.ndarray:

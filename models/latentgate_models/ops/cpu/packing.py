@@ -24,6 +24,7 @@ from latentgate_models.ops.rounding import Precision, round_weight
 logger = logging.getLogger(__name__)
 
 PAIRS = torch.int32  # each holds two bfloat16 numbers that are neighbours in depth
+INT_PAIRS = torch.uint32  # the same with int16
 SLICE = 32 * PANEL  # columns packed at once, so that temporaries stay small
 
 # Plain ones are [experts, panels, depth or pairs of it, PANEL].
@@ -38,11 +39,13 @@ class Part(NamedTuple):
     columns: slice
 
     @property
-    def rounds_rows(self) -> bool:
-        """Whether what it multiplies has no more than bfloat16's precision."""
+    def cache_dtype(self) -> torch.dtype:
+        """The fastest for a KV cache that is no coarser than the rows that this part multiplies."""
         if isinstance(self.weights, Tensor):
-            return self.weights.dtype == PAIRS
-        return isinstance(self.weights, QuantizedPanels)
+            return PAIRS if self.weights.dtype == PAIRS else torch.float32
+        if HAS_BF16 and isinstance(self.weights, QuantizedPanels):
+            return PAIRS
+        return INT_PAIRS if HAS_INT16 else torch.float32
 
     @property
     def nbytes(self) -> int:
@@ -110,7 +113,7 @@ def _int16_panels(weight: Tensor, arena: Arena, pool: ThreadPool) -> Int16Panels
     (experts, columns, depth), program = weight.shape, Program()
     count, blocks = math.ceil(columns / PANEL), block_shape(depth)
     panels = arena.zeros((experts, count, *blocks, PANEL), torch.int32)
-    scratch = torch.empty(pool.threads, *blocks, dtype=torch.int32)
+    scratch = torch.empty(pool.threads, math.prod(blocks) + 1024, dtype=torch.int32)  # a page apart
     program.add(pack_int16, experts * count, weight, scratch, panels)
     pool.run(program)
     return Int16Panels(panels)

@@ -78,6 +78,14 @@ def _prefetch(b: ir.IRBuilder, address: ir.Value, size: int, to_write: bool = Fa
         call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(to_write)), I32(3), I32(1))
 
 
+@intrinsic
+def prefetch_line(_: Any, address: Any) -> Any:
+    def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> None:
+        _prefetch(b, b.inttoptr(values[0], BYTES), 64)
+
+    return types.void(types.intp), generate
+
+
 def keep_rolled(b: ir.IRBuilder, latch: ir.Block) -> None:
     """Unrolled, the loop spills its sums. A loop's metadata must start with itself."""
     option = b.module.add_metadata(["llvm.loop.unroll.disable"])

@@ -2,6 +2,7 @@
 
 Scalars mix freely with vectors. Loads and stores take a contiguous row and never pass its end.
 A row of `PAIRS` holds two bfloat16 numbers in each word, and what is stored there is rounded.
+`INT_PAIRS` is the same with int16.
 """
 
 import operator
@@ -29,7 +30,7 @@ HAS_BF16 = "+avx512bf16" in FEATURES
 I16, I32, I64, FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
 INFINITY, LOG2_E = np.float32(np.inf), np.float32(np.log2(np.e))
-PAIRS = types.int32
+PAIRS, INT_PAIRS = PAIRED = types.int32, types.uint32
 BFLOAT16, FLOAT16 = types.uint16, types.int16  # Numba has no 16-bit floats
 
 # For a kernel's helpers. Kernels allocate nothing, so arrays need no reference counts.
@@ -71,7 +72,10 @@ def emit_dot(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value
     return call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, z, *pairs)
 
 
-def _rounded(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+def _rounded(b: ir.IRBuilder, x: ir.Value, pairs: types.Type) -> ir.Value:
+    if pairs == INT_PAIRS:  # adding 1.5 · 2²³ leaves the nearest integer in the low bits
+        shifted = b.fadd(x, FLOATS([3 << 22] * LANES))
+        return b.trunc(b.bitcast(shifted, WORDS), ir.VectorType(I16, LANES))
     return call(b, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(I16, LANES), x)
 
 
@@ -186,7 +190,7 @@ def _window(
     """Calls `emit` with the address of the row's number `at`, and a mask where the row ends."""
     array = context.make_array(kind)(context, b, row)
     data, length = array.data, b.extract_value(array.shape, 0)
-    if kind.dtype == PAIRS:
+    if kind.dtype in PAIRED:
         data, length = b.bitcast(data, I16.as_pointer()), b.add(length, length)
     address, fits = b.gep(data, [at]), b.icmp_signed("<=", at, b.sub(length, I64(LANES)))
     with b.if_else(fits, likely=True) as (whole, part):
@@ -216,7 +220,7 @@ def load(_: Any, row: Any, at: Any, beyond: Any) -> Any:
 def store(_: Any, row: Any, at: Any, x: Any) -> Any:
     def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> None:
         value = _as_vector(context, b, values[2], x)
-        value = _rounded(b, value) if row.dtype == PAIRS else value
+        value = _rounded(b, value, row.dtype) if row.dtype in PAIRED else value
         _window(context, b, row, values[0], values[1], lambda to, m: emit_store(b, to, value, m))
 
     return types.void(row, types.intp, x), generate
@@ -224,15 +228,15 @@ def store(_: Any, row: Any, at: Any, x: Any) -> Any:
 
 @intrinsic
 def store_across(_: Any, line: Any, at: Any, x: Any, second: Any) -> Any:
-    """Gives each whole word from `at` on one lane. In `PAIRS`, a first number clears the second."""
+    """Gives each whole word from `at` on one lane. In pairs, a first number clears the second."""
 
     def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> None:
         address = b.gep(context.make_array(line)(context, b, values[0]).data, [values[1]])
         value = values[2]
-        if line.dtype == PAIRS:
+        if line.dtype in PAIRED:
             old, new = (
                 b.bitcast(emit_load(b, address, None), WORDS),
-                b.zext(_rounded(b, value), WORDS),
+                b.zext(_rounded(b, value, line.dtype), WORDS),
             )
             both = b.or_(b.and_(old, WORDS([65535] * LANES)), b.shl(new, WORDS([16] * LANES)))
             value = b.select(values[3], both, new)
@@ -246,7 +250,7 @@ def two_vectors(_: Any, row: Any, at: Any) -> Any:
     """The row's 2 LANES numbers from `at` on, which it must have. Their loads need no checks."""
 
     def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> ir.Value:
-        part, shift = context.make_array(row)(context, b, values[0]), int(row.dtype == PAIRS)
+        part, shift = context.make_array(row)(context, b, values[0]), int(row.dtype in PAIRED)
         part.data = b.gep(part.data, [b.lshr(values[1], I64(shift))])
         part.shape = b.insert_value(part.shape, I64(2 * LANES >> shift), 0)
         return part._getvalue()
@@ -257,7 +261,7 @@ def two_vectors(_: Any, row: Any, at: Any) -> Any:
 @intrinsic
 def per_word(_: Any, array: Any) -> Any:
     """How many numbers each element holds."""
-    return types.intp(array), lambda *_: I64(2 if array.dtype == PAIRS else 1)
+    return types.intp(array), lambda *_: I64(2 if array.dtype in PAIRED else 1)
 
 
 @helper

@@ -1,19 +1,22 @@
 """Paged causal attention.
 
-A KV cache block holds PANEL tokens. Its keys are stored transposed, as one panel [head_dim, PANEL],
-and its values as panels [PANEL tokens, PANEL of head_dim], so both matmuls are `times_panel`. In a
-cache of `PAIRS`, each line of a panel stands for two.
+Keys and values are panels (see `kv_cache`), so both matmuls are those of a linear layer. Keys in
+`INT_PAIRS` have one axis more, and Numba compiles only the branches for the cache that it is given.
 
 A task is one KV head of one query tile: the tokens of a span between two multiples of Q_TILE, or
 those of a few short spans with a common prefix, whose blocks are then read once for all.
 
-Scores are in units of log 2. A query's state is its top score, then at LANES a vector that adds up
-to its total weight, and at PANEL its weighted values.
+Scores are in units of log 2. A query's state is its top score and the scale of its int16 weights,
+then at LANES a vector that adds up to its total weight, and at PANEL its weighted values.
 """
+
+from typing import Any
 
 import numpy as np
 
-from latentgate_models.ops.cpu.tile import PANEL, times_panel
+from latentgate_models.ops.cpu.quantized.attention import add_values, round_weights, value_scale
+from latentgate_models.ops.cpu.quantized.int16 import pack_column, round_blocks, times_int16_panel
+from latentgate_models.ops.cpu.tile import PANEL, prefetch_line, times_panel
 from latentgate_models.ops.cpu.vector import (
     INFINITY,
     LANES,
@@ -47,8 +50,9 @@ def store_kv(
     thread: int,
     k: Array,  # [rows, kv_heads, head_dim]
     v: Array,
-    keys: Array,  # [blocks, kv_heads, head_dim, PANEL]
-    values: Array,  # [blocks, kv_heads, panels, PANEL, PANEL]
+    keys: Array,  # these three are `CacheViews`
+    values: Array,
+    value_scales: Array,
     positions: Array,  # [rows]
     q_tiles: Array,  # [query tiles + 1], where each starts among the rows
     offsets: Array,  # [rows + 1], where each one's block table starts in `block_tables`
@@ -56,17 +60,22 @@ def store_kv(
     operands: Array,  # as in `attend`
 ) -> None:
     head, q_tile = divmod(task, len(q_tiles) - 1)
-    key = operands[thread, 0, : keys.shape[2]]
     for row in range(q_tiles[q_tile], q_tiles[q_tile + 1]):
         index, slot = divmod(positions[row], PANEL)
-        block = block_tables[offsets[row] + index]
-        scale(k[row, head], 1, key)
-        for i in range(len(key)):
-            keys[block, head, i, slot] = key[i]
+        block, factor = block_tables[offsets[row] + index], np.float32(1)
+        if keys.ndim == 5:  # int16
+            pack_column(k[row, head], keys[block, head], slot, operands[thread, 0])
+            value_scales[block, head, slot] = unit = value_scale(v[row, head])
+            factor /= unit
+        else:
+            key = operands[thread, 0, : keys.shape[2]]
+            scale(k[row, head], 1, key)
+            for i in range(len(key)):
+                keys[block, head, i, slot] = key[i]
         line, second = divmod(slot, per_word(values))
         for i in range(0, values.shape[2] * PANEL, LANES):
             target = values[block, head, i // PANEL, line]
-            store_across(target, i % PANEL, load(v[row, head], i, 0), second)
+            store_across(target, i % PANEL, load(v[row, head], i, 0) * factor, second)
 
 
 @helper
@@ -111,6 +120,7 @@ def _attend_kv_tile(
     horizons: Array,  # the last position that each sees; the last token reads furthest
     keys: Array,  # of one KV head
     values: Array,
+    value_scales: Array,
     block_table: Array,
     following: Array,  # the keys that the next KV tile is likely to start with
     window: int,
@@ -118,25 +128,52 @@ def _attend_kv_tile(
     cap: float,
     scratch: Array,  # the queries' rows
     operands: Array,
+    winograd: Any,
 ) -> None:
     """Takes the KV tile from `start` into the queries' states."""
     length, split = min(KV_TILE, horizons[-1] + 1 - start), _split(values)
     count, group = -(-length // PANEL), len(scratch) // len(positions)
     scores, states = scratch[:, : count * PANEL], scratch[:, KV_TILE:split]
-    queries = operands[:, split : split + keys.shape[1]]
     # With few queries this is bound by memory, so each matmul fetches for a later one.
     for i in range(count):
-        ahead = keys[block_table[i + 1]] if i + 1 < count else values[block_table[0], 0]
-        target = scores[:, i * PANEL :]
-        times_panel(queries, keys[block_table[i]], target, False, ahead.ctypes.data, None, None)
+        panel, target = keys[block_table[i]], scores[:, i * PANEL :]
+        if keys.ndim == 4:  # int16
+            ahead = (keys[block_table[i + 1]] if i + 1 < count else following).ctypes.data
+            start_of_values = np.intp(values[block_table[i]].ctypes.data)
+            for at in range(0, 4 * (values[0].size + 2 * PANEL), 64):  # with their scales
+                prefetch_line(start_of_values + at)
+            times_int16_panel(winograd, operands[:, split:], panel, target, False, ahead, None)
+        else:
+            ahead = keys[block_table[i + 1]] if i + 1 < count else values[block_table[0], 0]
+            queries = operands[:, split : split + len(panel)]
+            times_panel(queries, panel, target, False, ahead.ctypes.data, None, None)
     # Two passes, so that the processor can overlap one query's reductions with the next's.
     for token, position in enumerate(positions):
         high = max(horizons[token] + 1 - start, 0)
         low = position + 1 - start - (position % window + 1 if chunked else window)
         for query in range(token * group, (token + 1) * group):
             _update_max(scores[query], low, high, cap, states[query])
-    for query in range(len(scores)):
-        _softmax_weights(scores[query], states[query], operands[query])
+    if keys.ndim == 4:  # int16
+        for query in range(len(scores)):
+            _softmax_weights(scores[query], states[query], scores[query])
+        for query in range(len(scores)):
+            states[query, 1] = round_weights(
+                scores[query], value_scales, block_table, operands[query]
+            )
+        for part in range(values.shape[1]):
+            sums = states[:, (1 + part) * PANEL :]
+            add_values(block_table[:count], states[:, 1:], operands, values[:, part], sums)
+    else:
+        for query in range(len(scores)):
+            _softmax_weights(scores[query], states[query], operands[query])
+        _add_values(length, operands, values, block_table, following, states)
+
+
+@helper
+def _add_values(
+    length: int, operands: Array, values: Array, block_table: Array, following: Array, states: Array
+) -> None:
+    count = -(-length // PANEL)
     weights, lines = operands[:, : -(-length // per_word(values))], values.shape[2]
     for i in range(count):
         x = weights[:, i * lines : (i + 1) * lines]
@@ -174,6 +211,7 @@ def attend(
     q: Array,  # [rows, heads, head_dim]
     keys: Array,
     values: Array,
+    value_scales: Array,
     positions: Array,
     q_tiles: Array,
     offsets: Array,
@@ -187,6 +225,7 @@ def attend(
     out: Array,  # [rows, heads, head_dim]
     scratch: Array,  # [threads, queries, (KV_TILE scores, the state, the query)]
     operands: Array,  # the same memory, with the cache's type
+    winograd: Any,
 ) -> None:
     kv_head, q_tile = divmod(task, len(q_tiles) - 1)
     first, last, group = q_tiles[q_tile], q_tiles[q_tile + 1], q.shape[1] // keys.shape[1]
@@ -196,7 +235,12 @@ def attend(
         earliest, latest = min(earliest, positions[row]), max(latest, horizons[row])
         for i in range(group):
             query, head = (row - first) * group + i, kv_head * group + i
-            scale(q[row, head], factor * LOG2_E, queries[query, : keys.shape[2]])
+            if keys.ndim == 5:  # int16
+                scaled = scratch[thread, (last - first) * group, : q.shape[2]]
+                scale(q[row, head], factor * LOG2_E, scaled)
+                round_blocks(scaled, keys.shape[2:4], queries[query])
+            else:
+                scale(q[row, head], factor * LOG2_E, queries[query, : keys.shape[2]])
             states[query, 0] = sinks[head] * LOG2_E if len(sinks) else FLOOR
             for at in range(LANES, states.shape[1], LANES):
                 store(states[query], at, 0)
@@ -221,6 +265,7 @@ def attend(
                     horizons[row:end],
                     keys[:, kv_head],
                     values[:, kv_head],
+                    value_scales[:, kv_head],
                     block_tables[here:],
                     keys[block_tables[after], kv_head],
                     window,
@@ -228,6 +273,7 @@ def attend(
                     cap * LOG2_E,
                     scratch[thread, own],
                     operands[thread, own],
+                    winograd,
                 )
             row = end
 

@@ -41,19 +41,16 @@ def int16_linear(
     int16.times_int16_panel(winograd, x[rows], panel, target, add, ahead, offsets)
 
 
-def to_int16(row: int, _: int, x: Array, out: Array) -> None:
-    int16.round_blocks(x[row], out[row])
+def to_int16(row: int, _: int, x: Array, blocks: int, words: int, out: Array) -> None:
+    int16.round_blocks(x[row], (blocks, words), out[row])
 
 
 def pack_int16(task: int, thread: int, weight: Array, scratch: Array, panels: Array) -> None:
-    """A task is one panel of [experts, columns, depth]. `scratch` is [threads, blocks, words]."""
+    """A task is one panel of [experts, columns, depth]. `scratch` has a row for each thread."""
     expert, index = divmod(task, panels.shape[1])
-    columns, rounded = weight[expert, index * PANEL : (index + 1) * PANEL], scratch[thread]
+    columns = weight[expert, index * PANEL : (index + 1) * PANEL]
     for column in range(len(columns)):
-        int16.round_blocks(columns[column], rounded)
-        for block in range(len(rounded)):
-            for word in range(rounded.shape[1]):
-                panels[expert, index, block, word, column] = rounded[block, word]
+        int16.pack_column(columns[column], panels[expert, index], column, scratch[thread])
 
 
 def to_int8(row: int, _: int, group: Any, x: Array, zero: int, out: Array) -> None:

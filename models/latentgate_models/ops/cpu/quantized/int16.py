@@ -35,9 +35,11 @@ from latentgate_models.ops.cpu.vector import (
     I64,
     REGISTERS,
     WORDS,
+    Array,
     broadcast,
     call,
     emit_fma,
+    helper,
 )
 
 HAS_INT16 = EXTENSION.startswith("avx")
@@ -105,13 +107,13 @@ def _round_block(
 
 
 @intrinsic
-def round_blocks(_: Any, row: Any, out: Any) -> Any:
-    """Fills `out`, contiguous [blocks, words], as if zeros followed the row."""
+def round_blocks(_: Any, row: Any, shape: Any, out: Any) -> Any:
+    """Writes blocks of that `block_shape` to `out`, as if zeros followed the row."""
 
     def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> None:
         source = context.make_array(row)(context, b, values[0])
-        target = context.make_array(out)(context, b, values[1])
-        blocks, words = cgutils.unpack_tuple(b, target.shape)
+        target = context.make_array(out)(context, b, values[2])
+        blocks, words = cgutils.unpack_tuple(b, values[1])
         steps = b.udiv(words, I64(STEP // 2))
         with cgutils.for_range(b, blocks) as loop:
 
@@ -121,7 +123,17 @@ def round_blocks(_: Any, row: Any, out: Any) -> Any:
 
             _round_block(b, read, steps, b.gep(target.data, [b.mul(loop.index, words)]))
 
-    return types.void(row, out), generate
+    return types.void(row, shape, out), generate
+
+
+@helper
+def pack_column(row: Array, panel: Array, column: int, scratch: Array) -> None:
+    """Rounds a row into one column of a panel, [blocks, words, PANEL]."""
+    blocks, words, _ = panel.shape
+    round_blocks(row, (blocks, words), scratch)
+    for block in range(blocks):
+        for word in range(words):
+            panel[block, word, column] = scratch[block * words + word]
 
 
 class _Int16Matmul(Matmul):

@@ -30,13 +30,14 @@ from latentgate_models.ops.cpu.vector import BFLOAT16, FLOAT16, I64, helper
 Argument = torch.Tensor | np.ndarray | int | float | tuple[Any, ...] | None
 Kind = tuple[Any, int]  # element type and number of axes; (int, 0) and (float, 0) are scalars
 
-_NUMPY = {np.dtype(np.float32): torch.float32, np.dtype(np.int32): torch.int32}
+_NUMPY = {np.dtype(name): getattr(torch, name) for name in ("float32", "int32", "uint32")}
 _ELEMENTS = {
     torch.bfloat16: BFLOAT16,
     torch.float16: FLOAT16,
     torch.float32: types.float32,
     torch.uint8: types.uint8,
     torch.int32: types.int32,
+    torch.uint32: types.uint32,
 }
 
 
