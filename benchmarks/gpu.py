@@ -31,6 +31,10 @@ PARTS = {
     "8b-int4": ("gpu_text", "engine", "8b-int4"),
     "qwen3-30b-a3b": ("gpu_text", "engine", "qwen3-30b-a3b"),
     "qwen3.5-9b": ("gpu_text", "engine", "qwen3.5-9b"),
+    "z-image": ("gpu_images", "compare", "z-image"),
+    "qwen-image": ("gpu_images", "compare", "qwen-image"),
+    "flux-fp8": ("gpu_images", "compare", "flux fp8"),
+    "flux-24gb": ("gpu_images", "compare", "flux 24gb"),
 }
 # (figure, what it is divided by)
 RATIOS = [
@@ -50,10 +54,14 @@ RATIOS = [
     ),
     ("1b HTTP single, tokens/s", "1b one stream, tokens/s"),
     ("1b HTTP batch, tokens/s", "1b batch, tokens/s"),
-    ("sd3.5, TFLOP/s", "matmul, TFLOP/s"),
-    ("flux, TFLOP/s", "matmul, TFLOP/s"),
-    ("sd3.5, images/s", "sd3.5 diffusers, images/s"),
-    ("flux, images/s", "flux diffusers, images/s"),
+    *(
+        pair
+        for name in ("sd3.5", "flux", "z-image", "qwen-image", "flux fp8", "flux 24gb")
+        for pair in [
+            (f"{name}, TFLOP/s", "matmul, TFLOP/s"),
+            (f"{name}, images/s", f"{name} diffusers, images/s"),
+        ]
+    ),
 ]
 
 

@@ -155,7 +155,7 @@ def compare(bench: Bench, name: str) -> None:
     """`name` is a model, perhaps with `fp8` or `24gb` after it. diffusers has neither."""
     model, _, variant = name.partition(" ")
     load, options = LOADS[model], dict[str, Any]()
-    load = load._replace(side=64, steps=[2, 3]) if bench.tiny else load
+    load = load._replace(side=32 if model == "sd3.5" else 64, steps=[2, 3]) if bench.tiny else load
     side, steps, rounds = load.side, load.steps, 1 if len(load.steps) > 1 else 5
     pipeline = saved_pipeline(bench, model)
     expected, flops = in_turn(bench, name, pipeline, load, rounds)

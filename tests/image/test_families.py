@@ -167,6 +167,45 @@ def test_a_long_prompt_is_its_chunks_side_by_side(family, name):
     assert distance(cut, ours) > 1
 
 
+def test_sd3_without_t5_reads_chunks_too(family):
+    _, pipeline, engine = family("sd3")
+    chunks, both = ["a " * 75, "b " * 9], {"guidance_scale": 1.0, "num_inference_steps": 3}
+    first, second = (pipeline.encode_prompt(text, None, None) for text in chunks)
+    given = {"prompt_embeds": torch.cat([first[0][:, :77], second[0]], 1)}
+    theirs = oracle(pipeline, **given, pooled_prompt_embeds=first[2], **both)
+    assert distance(draw(engine, "".join(chunks), **both), theirs) <= 1
+
+
+def test_flow_matching_heun(family):
+    def build():
+        scheduler = d.FlowMatchHeunDiscreteScheduler(shift=3.0)
+        return d.StableDiffusion3Pipeline(
+            **checkpoints.sd3(3).components | {"scheduler": scheduler}
+        )
+
+    _, pipeline, engine = family(build)
+    theirs = oracle(pipeline, prompt=PROMPT, num_inference_steps=4)
+    assert distance(draw(engine, PROMPT, num_inference_steps=4), theirs) <= 1
+
+
+@pytest.mark.parametrize(
+    "scheduler", [d.PNDMScheduler, d.UniPCMultistepScheduler, d.HeunDiscreteScheduler]
+)
+def test_an_edit_on_the_checkpoints_own_scheduler(family, monkeypatch, scheduler):
+    def build():
+        parts = checkpoints.sd1().components
+        parts["scheduler"] = scheduler.from_config(parts["scheduler"].config)
+        return d.StableDiffusionPipeline(**parts, requires_safety_checker=False)
+
+    _, pipeline, engine = family(build)
+    posterior = d.models.autoencoders.vae.DiagonalGaussianDistribution
+    monkeypatch.setattr(posterior, "sample", lambda self, generator=None: self.mean)
+    both = {"strength": 0.5, "num_inference_steps": 8}
+    pipeline = d.StableDiffusionImg2ImgPipeline(**pipeline.components)
+    theirs = oracle(pipeline, prompt=PROMPT, image=Image.fromarray(scene()), **both)
+    assert distance(draw(engine, PROMPT, image=encoded(scene()), **both), theirs) <= 1
+
+
 def test_embedded_guidance_takes_the_requests_scale(family):
     _, pipeline, engine = family("flux-dev")
     both = {"guidance_scale": 9.0, "num_inference_steps": 3}
