@@ -13,7 +13,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), Handler)
         self.revisions = {}  # a branch, tag or commit -> (commit, files)
-        self.failing, self.paths = set(), []
+        self.failing, self.paths, self.repo = set(), [], REPO
         self.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HUB_CACHE": str(cache),
@@ -40,9 +40,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.paths.append(path)
-        if REPO not in path:
+        if self.server.repo not in path:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
-        _, verb, revision, *name = (path.partition(REPO)[2] or "/revision/main").split("/", 3)
+        rest = path.partition(self.server.repo)[2]
+        _, verb, revision, *name = (rest or "/revision/main").split("/", 3)
         if revision not in self.server.revisions:
             return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         commit, files = self.server.revisions[revision]

@@ -86,6 +86,11 @@ class EngineSettings(DeviceSettings):
     lora: Names = Field(
         [], description="NAME=PATH of an adapter; with several models, NAME=PATH=MODEL. Repeatable."
     )
+    component: Names = Field(
+        [],
+        description="NAME=FILE, such as an image model's transformer in FP8 or GGUF; "
+        "with several models, NAME=FILE=MODEL. Repeatable.",
+    )
     served_model_name: Names = Field(
         [], description="What clients call the model; with several models, NAME=MODEL. Repeatable."
     )
@@ -97,7 +102,7 @@ class EngineSettings(DeviceSettings):
         description='JSON that overrides generation_config.json; {"MODEL": {...}} for one model.',
     )
 
-    @field_validator("lora")
+    @field_validator("lora", "component")
     @classmethod
     def _named(cls, entries: list[str]) -> list[str]:
         if not all(re.fullmatch("[^=]+(=[^=]+){1,2}", entry) for entry in entries):
@@ -106,8 +111,11 @@ class EngineSettings(DeviceSettings):
 
     def adapters(self, model: str) -> dict[str, str]:
         """Name -> path, of the adapters for `model`."""
-        entries = (entry.split("=") for entry in self.lora)
-        return {name: path for name, path, *base in entries if base in ([], [model])}
+        return dict(_named_for(model, self.lora))
+
+    def components(self, model: str) -> dict[str, str]:
+        """Name -> file, of the components that replace `model`'s own."""
+        return dict(_named_for(model, self.component))
 
     def served_name(self, model: str) -> str:
         return _value_for(model, self.served_model_name) or model
@@ -121,6 +129,10 @@ class EngineSettings(DeviceSettings):
             each = [_values_for(model, entries) for model in models]
             if any(len(values) > 1 or "" in values for values in each):
                 raise ValueError(f"a model takes one {flag}, as {value} or {value}=MODEL")
+        if sum(len(self.components(model)) for model in models) != len(self.component):
+            raise ValueError(
+                f"write each --component once, as NAME=FILE=MODEL, with MODEL among {models}"
+            )
         names = [name for m in models for name in (self.served_name(m), *self.adapters(m))]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"{repeated[0]!r} is the name of two models or adapters")
@@ -216,7 +228,7 @@ class GatewaySettings(HttpSettings):
 
 class WorkerSettings(EngineSettings, NodeSettings):
     redis_url: SecretStr = Field(description="The gateways' Redis.")
-    model: str = Field(description="OWNER/NAME[:Q4_K_M][@REVISION], a folder, GGUF file or `demo`.")
+    model: str = Field(description="OWNER/NAME[:Q4_K_M][@REVISION], a folder, a file or `demo`.")
 
     @model_validator(mode="after")
     def _one_name_and_template(self) -> Self:
@@ -229,7 +241,7 @@ class ServeSettings(HttpSettings, EngineSettings):
 
     model: Names = Field(
         DEFAULT_MODELS,
-        description="OWNER/NAME[:Q4_K_M][@REVISION], a folder, GGUF file or `demo`. Repeatable.",
+        description="OWNER/NAME[:Q4_K_M][@REVISION], a folder, a file or `demo`. Repeatable.",
     )
 
     def _models(self) -> list[str]:
@@ -253,6 +265,12 @@ class ServeSettings(HttpSettings, EngineSettings):
                 raise ValueError(f"write each {flag}=MODEL, with MODEL among {models}")
         self._check_names(models)
         return self
+
+
+def _named_for(model: str, entries: list[str]) -> list[tuple[str, str]]:
+    """An entry is NAME=PATH, or NAME=PATH=MODEL."""
+    parts = (entry.split("=") for entry in entries)
+    return [(name, path) for name, path, *base in parts if base in ([], [model])]
 
 
 def _values_for(model: str, entries: list[str]) -> list[str]:

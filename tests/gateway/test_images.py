@@ -105,8 +105,8 @@ def test_a_png_holds_no_prompt_unless_asked(server):
 @pytest.mark.parametrize(
     ("param", "value", "remedy"),
     [
-        ("lora", "ink", "`model`"),
-        ("lora_scale", 0, "`model`"),
+        ("lora", "ink", "no adapter 'ink'"),
+        ("lora_scale", 0, "`lora`"),
         ("cfg_scale", 1, "`guidance_scale`"),
         ("true_cfg_scale", 4, "`guidance_scale`"),
         ("scheduler", "karras", "`sampler`"),
@@ -117,7 +117,7 @@ def test_a_png_holds_no_prompt_unless_asked(server):
         ("input_fidelity", "high", "`strength`"),
         ("num_outputs_per_prompt", 2, "`n`"),
         ("generator_device", "cuda", "CPU generator"),
-        ("negative_prompt", "blur <lora:ink:0.8>", "`model`"),
+        ("negative_prompt", "blur <lora:ink:0.8>", "`lora`"),
     ],
 )
 def test_another_servers_field_is_refused_with_what_to_use(server, param, value, remedy):
@@ -434,6 +434,24 @@ def test_a_plain_request_is_untouched_by_a_lora_before_it(tuned):
     before = first(generate(tuned))
     assert distance(first(generate(tuned, model="ink")), before) > 5
     assert distance(first(generate(tuned)), before) == 0
+
+
+def test_lora_sets_an_adapters_strength_however_it_is_sent(tuned):
+    half, upload = {"name": "ink", "scale": 0.5}, encoded(scene())
+    plain, full = generate(tuned), generate(tuned, model="ink")
+    assert distance(first(generate(tuned, lora="ink")), first(full)) == 0
+    assert generate(tuned, model="ink", lora=[half | {"scale": 0}], embed_settings=False).data == (
+        generate(tuned, embed_settings=False).data
+    )
+    halved = generate(tuned, lora=[half])
+    assert min(distance(first(halved), first(other)) for other in (plain, full)) > 5
+    assert b'"scale": 0.5' in content(halved.data[0])
+    forms = [first(edit(tuned, upload, lora=each)) for each in ([half], half, json.dumps([half]))]
+    assert distance(forms[0], forms[1]) == distance(forms[0], forms[2]) == 0
+    assert distance(forms[0], first(edit(tuned, upload, lora="ink"))) > 0
+    for lora in [half, half], [half | {"scale": 1e9}], [{"name": "oil"}], [half | {"path": "/a"}]:
+        status, param, _ = refusal(generate, tuned, lora=lora)
+        assert status == 400 and param.startswith("lora")
 
 
 def test_a_non_finite_image_is_an_error_and_the_others_go_on(tuned):

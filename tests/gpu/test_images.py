@@ -12,6 +12,7 @@ from latentgate_models.image.engine import ImageEngine
 from latentgate_models.image.families import find_family
 from latentgate_models.image.io.async_output import AsyncDecoder
 from latentgate_models.image.load import load_image_engine
+from latentgate_models.image.lora.adapters import Adapters
 from tests.gpu.oracle import paint
 from tests.image import checkpoints
 from tests.image.drawing import distance, job, pictures, pixels, run
@@ -20,15 +21,22 @@ from tests.ops.backends import ON_GPU
 PROMPT = "A cab, black"
 
 
+def in_torch(folder):
+    """With diffusers' networks, as on a GPU."""
+    components = Components(folder)
+    components.native = False
+    return components
+
+
 def engine_on(device, folder):
     if device == "gpu":
         return load_image_engine(folder, device="cuda")
-    components = Components(folder, "cpu", adapted=True)  # diffusers' network, as on a GPU
+    components = in_torch(folder)
     family = find_family(components)(components)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gpu, "GRAPH_PASSES", 10)
         patch.setattr(gpu, "WARMUP_RUNS", 1)
-        gpu.accelerate(family)
+        gpu.accelerate(family, Adapters())
     return ImageEngine(family, async_decoder=AsyncDecoder())
 
 
@@ -76,7 +84,7 @@ def test_latents_on_compiled_blocks_at_a_size_with_no_graph(tmp_path, monkeypatc
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
     checkpoints.save("sd3", folder := tmp_path_factory.mktemp("sd3"))
-    components = Components(folder, "cpu", adapted=True)
+    components = in_torch(folder)
     return find_family(components)(components)
 
 

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from latentgate_models.image import cpu
+from latentgate_models.image import linears
 from latentgate_models.image.load import load_image_engine
 from tests.image import checkpoints
 
@@ -24,7 +24,7 @@ def family(tmp_path_factory):
     def saved(name):
         folder = tmp_path_factory.mktemp(getattr(name, "__name__", name))
         pipeline = checkpoints.save(name, folder)
-        with patch.object(cpu, "LARGE", 1):  # as the layers of a real checkpoint would be
+        with patch.object(linears, "LARGE", 1):  # as the layers of a real checkpoint would be
             return Saved(folder, pipeline, load_image_engine(folder))
 
     return saved

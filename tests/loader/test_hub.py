@@ -10,6 +10,7 @@ import pytest
 
 from latentgate_models.contract import LoadError
 from latentgate_models.loader.hub import DEMO, commit_of, locate
+from latentgate_models.loader.pipeline_files import needed_files
 from tests.hub import REPO, Hub
 from tests.text.checkpoints import save_random
 
@@ -140,3 +141,61 @@ def test_a_pinned_model_beside_an_image_model(hub, tmp_path, cluster):
         for more in ({}, {"num_inference_steps": 2})
     ]
     assert drawn[0] == drawn[1]
+
+
+SDXL = """sd_xl_base_1.0 sd_xl_offset_example-lora_1.0 text_encoder/model text_encoder/model.fp16
+    unet/diffusion_pytorch_model unet/diffusion_pytorch_model.fp16 vae/diffusion_pytorch_model.fp16
+    unet/diffusion_pytorch_model.non_ema vae_1_0/diffusion_pytorch_model safety_checker/model
+    text_encoders/t5xxl_fp16 text_encoder_2/model-00001-of-00002 text_encoder_2/model-00002-of-00002
+    text_encoder_2/model.fp16-00001-of-00002 text_encoder_2/model.fp16-00002-of-00002""".split()
+PARTS = "text_encoder", "text_encoder_2", "unet", "vae", "safety_checker"
+PIPELINE = {f"{name}.safetensors": name.encode() for name in SDXL} | {
+    "model_index.json": json.dumps({name: ["library", "Class"] for name in PARTS}).encode()
+}
+
+
+def weights_in(folder):
+    return {path.read_text() for path in folder.rglob("*.safetensors")}
+
+
+def test_a_pipeline_downloads_the_parts_that_load_in_one_variant(hub):
+    hub.push(PIPELINE)
+    folder = download(hub)
+    assert weights_in(folder) == {SDXL[i] for i in (2, 4, 6, 11, 12)}
+    assert download(hub, **OFFLINE) == folder
+    assert download(hub, f"{REPO}:{SDXL[0]}.safetensors").read_text() == SDXL[0]
+    assert "has no other.safetensors" in download(hub, f"{REPO}:other.safetensors")
+
+
+def test_a_gpu_takes_sixteen_bits_unless_another_variant_is_at_hand(tmp_path):
+    def needed(**options):
+        names = needed_files(tmp_path, list(PIPELINE), sixteen_bits=True, **options)
+        return {name.removesuffix(".safetensors") for name in names} - {"model_index.json"}
+
+    (tmp_path / "model_index.json").write_bytes(PIPELINE["model_index.json"])
+    assert needed() == {SDXL[i] for i in (3, 5, 6, 13, 14)}
+    for name in SDXL[2], SDXL[11]:  # the second is one shard of two
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / f"{name}.safetensors").touch()
+    assert needed(replaced=["unet"]) == {SDXL[i] for i in (2, 6, 13, 14)}
+
+
+@pytest.mark.slow
+def test_a_single_file_downloads_only_what_it_lacks(hub, tmp_path):
+    from safetensors.torch import save_file
+
+    from tests.image import checkpoints, originals
+
+    pipeline = checkpoints.save("sd1.5", tmp_path / "base")
+    tensors = originals.whole_checkpoint(pipeline)
+    kept = {name: each for name, each in tensors.items() if not name.startswith("first_stage")}
+    save_file(kept, file := tmp_path / "tuned.safetensors")
+    hub.repo = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+    hub.push(tmp_path / "base")
+    script = (
+        "from latentgate.worker.engines import EngineSettings, load_engine;"
+        f"print(load_engine({str(file)!r}, EngineSettings(device='cpu')).info.kind)"
+    )
+    done = python(hub, "-c", script)
+    assert done.stdout.strip() == "image", done.stderr
+    assert {Path(path).parent.name for path in hub.fetched(".safetensors")} == {"vae"}

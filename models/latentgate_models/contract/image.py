@@ -13,6 +13,13 @@ def format_size(size: Size) -> str:
     return f"{size[0]}x{size[1]}"
 
 
+class Lora(Value, frozen=True):
+    """One of the adapters that the operator named."""
+
+    name: str
+    scale: float = 1.0
+
+
 class ImageRequest(Value, tag="image"):
     """`None` leaves a setting to the checkpoint. Image i is drawn with the job's seed + i."""
 
@@ -37,6 +44,7 @@ class ImageRequest(Value, tag="image"):
     partial_images: int = 0  # previews of each image
     more_images: tuple[bytes, ...] = ()  # an edit's further references, after `image`
     schedule: Schedule | None = None
+    lora: tuple[Lora, ...] = ()  # stacked, with the one that `Job.model` may name
 
     @property
     def uploads(self) -> tuple[bytes, ...]:

@@ -13,6 +13,7 @@ MAX_IMAGES = 16
 MAX_PARTIAL_IMAGES = 3
 MAX_STEPS = 1000
 MAX_SCALE = 100  # of either guidance, and of the shift
+MAX_LORAS = 8  # of one request
 MAX_CHARACTERS = 32_000
 # A size is checked with the model, so that its refusal can name the nearest valid one.
 MAX_SIDE = 4096
@@ -36,6 +37,12 @@ def check_limits(request: ImageRequest) -> None:
     ):
         if value is not None and not low <= value <= high:
             raise RequestError(f"{param} is {value}. Set it from {low} to {high}.", param)
+    if len(request.lora) > MAX_LORAS or len({each.name for each in request.lora}) < len(
+        request.lora
+    ):
+        raise RequestError(f"List {MAX_LORAS} adapters at most in lora, and each once.", "lora")
+    if not all(abs(each.scale) <= MAX_SCALE for each in request.lora):
+        raise RequestError(f"Set each scale in lora from -{MAX_SCALE} to {MAX_SCALE}.", "lora")
     for param, text in (("prompt", request.prompt), ("negative_prompt", request.negative_prompt)):
         if text and len(text) > MAX_CHARACTERS:
             message = (

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from latentgate_models.contract.image import Progress
-from latentgate_models.image import lora
 from latentgate_models.image.families import Family
 from latentgate_models.image.io.processor import PreparedRequest
 from latentgate_models.image.sampling.clip_guidance import ClipGuidance, apply_guidance
@@ -63,7 +62,7 @@ class Row:
 def denoise(
     family: Family, clip_guidance: ClipGuidance | None, rows: Sequence[Row]
 ) -> list[Prediction]:
-    """The guided prediction for each of `rows`, which have one size, adapter and batch key."""
+    """The guided prediction for each of `rows`, which have one size and batch key."""
     prediction_type = family.schedule.prediction_type
     predictions = [
         Prediction.of(prediction_type, output, row.state.x, row.state.level)
@@ -107,8 +106,7 @@ def _predict(family: Family, rows: Sequence[Row]) -> Tensor:
     timestep = x.new_tensor([row.state.level.timestep for row in passes])
     scale = x.new_tensor([row.prepared.settings.guidance_scale for row in passes])
     condition = family.join(conditions)
-    with lora.using(rows[0].prepared.adapter):
-        outputs = family.predict(x.to(family.dtype), timestep, condition, scale).float()
+    outputs = family.predict(x.to(family.dtype), timestep, condition, scale).float()
     cond, uncond = outputs[: len(rows)], outputs[len(rows) :]
     if guided:
         cond[guided] = family.guide(cond[guided], uncond, scale[len(rows) :, None, None, None])

@@ -16,6 +16,7 @@ from latentgate_models.image.families import Family
 from latentgate_models.image.io import files
 from latentgate_models.image.io.async_output import AsyncDecoder, Events
 from latentgate_models.image.io.processor import InputProcessor, PreparedRequest, event_key
+from latentgate_models.image.lora.adapters import Adapters
 from latentgate_models.image.sampling.clip_guidance import ClipGuidance
 from latentgate_models.image.sampling.samplers import SAMPLERS
 from latentgate_models.image.scheduler import RowId, Scheduler
@@ -38,7 +39,7 @@ class ImageEngine:
         self,
         family: Family,
         clip_guidance: ClipGuidance | None = None,
-        adapters: Sequence[str] = (),
+        adapters: Adapters | None = None,
         step_cache: float = 0,
         pixels: int = MAX_ROW_PIXELS,
         async_decoder: AsyncDecoder | None = None,
@@ -46,9 +47,10 @@ class ImageEngine:
         """`pixels` are denoised at once. With no `async_decoder`, a step decodes its own images."""
         self._pixels, self._async_decoder = pixels, async_decoder
         self.family, self._clip_guidance, self._step_cache = family, clip_guidance, step_cache
+        self._adapters = adapters = adapters or Adapters()
         self._processor = InputProcessor(family, clip_guidance, adapters)
         at_once = pixels // math.prod(family.sizes.native)
-        self.info = ModelInfo("image", min(max(at_once, 1), MAX_ROWS), adapters=tuple(adapters))
+        self.info = ModelInfo("image", min(max(at_once, 1), MAX_ROWS), adapters=adapters.names)
         self._requests: dict[str, PreparedRequest] = {}
         full = min(pixels, MAX_ROWS * math.prod(family.sizes.native))
         self._scheduler = Scheduler(MAX_ROWS, pixels, math.ceil(MIN_SHARE * full))
@@ -86,7 +88,7 @@ class ImageEngine:
         for row in map(self._row, self._scheduler.schedule()):
             prepared = row.prepared
             shapes = prepared.settings.size, self.family.batch_key(prepared.condition)
-            groups[shapes, prepared.adapter].append(row)
+            groups[shapes, prepared.lora].append(row)
         events = []
         decoded = self._async_decoder.collect(wait=not groups) if self._async_decoder else ()
         for prepared, event in chain(*map(self._advance, groups.values()), decoded):
@@ -110,6 +112,7 @@ class ImageEngine:
         return self._rows[key]
 
     def _advance(self, rows: list[Row]) -> Events:
+        self._adapters.denoisers.select(rows[0].prepared.lora)
         predictions = batch.denoise(self.family, self._clip_guidance, rows)
         finite = _finite(torch.stack([prediction.denoised for prediction in predictions]))
         finished, previewed = [], {}

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentgate_models.contract.image import Size
+from latentgate_models.contract.image import Lora, Size
 from latentgate_models.image.families.base import Condition, Family
 from latentgate_models.image.families.flux import Flux1, Flux2
 from latentgate_models.image.families.qwen_image import QwenImage
 from latentgate_models.image.families.sd3 import Sd3
 from latentgate_models.image.families.z_image import ZImage
+from latentgate_models.image.linears import KernelLinear
+from latentgate_models.image.lora.adapters import Adapters, Switch
 from latentgate_models.image.vae.encode_decode import Vae
 from latentgate_models.ops.cuda.graph_capture import WARMUP_RUNS, CudaGraphs, bucket
 from latentgate_models.ops.cuda.memory import spare_bytes
@@ -23,9 +25,10 @@ GRAPH_PASSES = 64
 
 
 class GraphedPredict:
-    """`Family.predict`, on graphs for the shapes that were captured, and as it was for others."""
+    """`Family.predict`, on graphs for the shapes that were captured, and otherwise as it was."""
 
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: Family, adapters: Switch) -> None:
+        self._adapters = adapters
         self._predict, self._graphs = family.predict, CudaGraphs(family.device)
         self._tensors: dict[Hashable, list[Tensor]] = {}  # the inputs, then the output
 
@@ -37,7 +40,7 @@ class GraphedPredict:
 
     def __call__(self, x: Tensor, timestep: Tensor, condition: Condition, scale: Tensor) -> Tensor:
         shape, passes = _graph_key(x, condition), len(x)
-        if shape not in self._tensors:
+        if shape not in self._tensors or self._adapters.selection:
             return self._predict(x, timestep, condition, scale)
         *held, out = self._tensors[shape]
         for own, given in zip(held, (x, timestep, scale, *condition), strict=True):
@@ -63,13 +66,18 @@ def use_triton_group_norm(family: Family) -> None:
 
 
 @torch.inference_mode()
-def accelerate(family: Family, graphs: bool = True) -> None:
+def accelerate(family: Family, adapters: Adapters, graphs: bool = True) -> None:
     """Graphs are only for networks that neither wait for the device nor branch on its values."""
     if isinstance(family, Sd3 | Flux1 | Flux2 | QwenImage | ZImage):
         _compile_blocks(family.network)
+        for name in adapters.names:  # adapted blocks have code of their own
+            adapters.denoisers.select((Lora(name),))
+            for passes in 2, 1:
+                family.predict(*_dummy_inputs(family, family.sizes.native, passes))
+        adapters.denoisers.select(())
     if not (graphs and isinstance(family, Sd3 | Flux1 | Flux2)):
         return
-    graphed, native = GraphedPredict(family), family.sizes.native
+    graphed, native = GraphedPredict(family, adapters.denoisers), family.sizes.native
     for size in native, family.sizes.nearest((native[0] // 2, native[1] // 2))[0]:
         most = min(max(GRAPH_TOKENS // family.tokens(size), 2), GRAPH_PASSES)
         for passes in sorted({bucket(n) for n in range(1, most + 1)}, reverse=True):
@@ -80,7 +88,8 @@ def accelerate(family: Family, graphs: bool = True) -> None:
 
 def _compile_blocks(network: Any) -> None:
     """Blocks of one kind share their code, and sizes are symbolic, so little is compiled."""
-    if sum(map(torch.numel, network.parameters())) >= COMPILED_PARAMETERS:
+    packed = [layer.weight for layer in network.modules() if isinstance(layer, KernelLinear)]
+    if sum(map(torch.numel, [*network.parameters(), *packed])) >= COMPILED_PARAMETERS:
         torch._dynamo.config.recompile_limit = 32  # each kind needs a version for a batch of one
         torch._dynamo.config.specialize_float = True  # or each eps is a tensor on the host
         for blocks in network.children():

@@ -9,27 +9,34 @@ from typing import Any
 import torch
 
 from latentgate_models.contract import LoadError, first_line
-from latentgate_models.contract.image import ImageRequest
-from latentgate_models.image import lora, offload
-from latentgate_models.image.components import Components
-from latentgate_models.image.cpu import pack_linears
+from latentgate_models.image import offload
+from latentgate_models.image.components import DENOISERS, Components
 from latentgate_models.image.engine import MAX_ROW_PIXELS, ImageEngine
 from latentgate_models.image.families import Family, find_family
 from latentgate_models.image.families.defaults import Defaults, configured, read_defaults
 from latentgate_models.image.io.async_output import AsyncDecoder
+from latentgate_models.image.linears import pack_on_cpu
+from latentgate_models.image.lora.adapters import Adapters
+from latentgate_models.image.lora.matching import read_terms
 from latentgate_models.image.pipelines.arguments import Arguments
 from latentgate_models.image.pipelines.engine import PipelineEngine
 from latentgate_models.image.pipelines.pipeline import Pipeline, find_pipeline
-from latentgate_models.image.pipelines.stepped_call import SteppedCall
-from latentgate_models.image.sampling.clip_guidance import TOWER, ClipGuidance
+from latentgate_models.image.sampling.clip_guidance import ClipGuidance
+from latentgate_models.image.vae.cpu import use_kernels
+from latentgate_models.loader.pipeline_files import TOWER
+from latentgate_models.ops.rounding import Precision
 
 logger = logging.getLogger(__name__)
 
 
-def check_image_configs(folder: Path, generation_config: Mapping[str, Any] = {}) -> None:
+def check_image_configs(
+    folder: Path, generation_config: Mapping[str, Any] = {}, files: Mapping[str, Path] = {}
+) -> None:
     """Refuses what can be refused before the weights are downloaded."""
     with _loading(folder):
-        _choose(Components(folder, generation_config=generation_config))
+        components = Components(folder, generation_config=generation_config, files=files)
+        _choose(components)
+        components.check_files()
 
 
 def load_image_engine(
@@ -40,39 +47,33 @@ def load_image_engine(
     step_cache: float = 0,
     share: float = 1.0,
     generation_config: Mapping[str, Any] = {},
+    files: Mapping[str, Path] = {},
+    quantize: Precision = "auto",
 ) -> ImageEngine | PipelineEngine:
     """The engine for a diffusers-layout checkpoint, with the LoRA adapters named in `loras`.
 
     `share` is how much of a GPU's memory it may take. `generation_config` overrides the
-    checkpoint's defaults.
+    checkpoint's defaults. `files` hold components, such as `transformer`, in place of folders.
     """
     with _loading(folder):
-        components = Components(folder, device, bool(loras), generation_config)
+        components = Components(folder, device, bool(loras), generation_config, files, quantize)
         if isinstance(chosen := _choose(components), str):
             return _load_pipeline(components, chosen, loras, step_cache, share)
         family = chosen(components)
-        _place(components, loras, share)
+        adapters = _prepare(components, loras, share, family)
         clip_guidance = None
         if (folder / TOWER).is_dir():
             clip_guidance = ClipGuidance(components, family.text_encoders[0], family.autoencoder)
-        if components.native:
-            for network in {
-                family.network,
-                *(text_encoder.network for text_encoder in family.text_encoders),
-            }:
-                if isinstance(network, torch.nn.Module):
-                    pack_linears(network)
         _dry_run(family)
     if family.device.type != "cuda":
-        return ImageEngine(family, clip_guidance, tuple(loras), step_cache)
+        return ImageEngine(family, clip_guidance, adapters, step_cache)
     from latentgate_models.image import gpu
 
     gpu.use_triton_group_norm(family)
     family.autoencoder.tiled = short = offload.is_short(components, share)
     pixels = min(gpu.fitting_pixels(family, share), MAX_ROW_PIXELS)
-    if not loras:  # their hooks choose in Python whether to act
-        gpu.accelerate(family, graphs=not short)
-    return ImageEngine(family, clip_guidance, tuple(loras), step_cache, pixels, AsyncDecoder())
+    gpu.accelerate(family, adapters, graphs=not short)
+    return ImageEngine(family, clip_guidance, adapters, step_cache, pixels, AsyncDecoder())
 
 
 def _choose(components: Components) -> type[Family] | str:
@@ -89,10 +90,25 @@ def _choose(components: Components) -> type[Family] | str:
         return str(reason)
 
 
-def _place(components: Components, loras: Mapping[str, Path], share: float) -> None:
+def _prepare(
+    components: Components, loras: Mapping[str, Path], share: float, family: Family | None = None
+) -> Adapters:
+    """Puts the loaded networks on their device or its kernels, and reads the adapters for them."""
     offload.place_text_encoders(components, share)
-    for name, path in loras.items():
-        lora.attach(name, path, components.networks, components.device)
+    terms = {name: read_terms(name, path, components) for name, path in loras.items()}
+    running: dict[str, Any] = dict(components.networks)
+    if family:  # it may run the denoiser in a form of its own
+        running |= dict.fromkeys(running.keys() & DENOISERS, family.network)
+    for name, network in running.items() if components.native else ():
+        precision = components.precision
+        if name == "vae":
+            if use_kernels(network, precision) and family:
+                family.autoencoder.on_kernels = True
+        elif isinstance(network, torch.nn.Module):
+            rounds = name.startswith(DENOISERS) or precision == "none"
+            pack_on_cpu(network, precision if rounds else "auto")
+    components.refuse_unread()
+    return Adapters(terms, running)
 
 
 def _load_pipeline(
@@ -102,19 +118,12 @@ def _load_pipeline(
     if step_cache:
         raise LoadError(f"--step-cache does not reach into diffusers' {name}: leave it out")
     pipeline = Pipeline(components)
-    _place(components, loras, share)
-    if components.native:
-        for network in components.networks.values():
-            pack_linears(network)
+    adapters = _prepare(components, loras, share)
     arguments = Arguments(pipeline.kind, configured(components), pipeline.tokenizer())
-    call = arguments.of(ImageRequest("a")).arguments
-    dry_run: SteppedCall[Any] = SteppedCall(lambda pause: pipeline.draw(call, 0, pause))
-    try:
-        dry_run.advance()
-    finally:
-        dry_run.close()
+    engine = PipelineEngine(pipeline, arguments, adapters)
+    engine.dry_run()
     logger.warning("diffusers' own %s runs this model, one image at a time: %s", name, reason)
-    return PipelineEngine(pipeline, arguments, tuple(loras))
+    return engine
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from huggingface_hub.file_download import repo_folder_name
 
 from latentgate_models.contract import LoadError, first_line
 from latentgate_models.loader.gguf.names import GGUF, choose
+from latentgate_models.loader.pipeline_files import INDEX, needed_files
 from latentgate_models.loader.safetensors import WEIGHTS
 
 logger = logging.getLogger(__name__)
@@ -29,16 +30,19 @@ logger = logging.getLogger(__name__)
 DEMO = Path(__file__).parents[1] / "demo"
 DATA = (".json", ".txt", ".jinja", ".model", WEIGHTS)
 # Second copies of the weights: other precisions, and other runtimes' layouts.
-COPIES = re.compile(r"\.(fp16|bf16|non_ema)[.-]|^(onnx|openvino|coreml|original)/|^consolidated")
+RUNTIMES = re.compile(r"^(onnx|openvino|coreml|original)/")
+COPIES = re.compile(rf"\.(fp16|bf16|non_ema)[.-]|^consolidated|{RUNTIMES.pattern}")
 ADDRESS = re.compile(r"(?P<repo>[^@:]*)(@(?P<before>[^:]*))?(:(?P<tag>[^@]*))?(@(?P<after>.*))?")
 
 Check = Callable[[Path], object]
+Select = Callable[[Path, list[str]], list[str]]
 
 
-def locate(model: str, check: Check = lambda _: None) -> Path:
+def locate(model: str, check: Check = lambda _: None, select: Select = needed_files) -> Path:
     """Where `model` is on disk. It is `demo`, a path or `OWNER/NAME[:TAG][@REVISION]`.
 
-    The tag, which may also follow a folder, picks a GGUF file by the end of its name.
+    The tag, which may also follow a folder, picks a GGUF file by the end of its name, or a
+    safetensors file by all of it. Of a pipeline's files, `select` picks those to download.
     Before any weights are downloaded, `check` sees the other files, and may raise `LoadError`.
     A GGUF file has no other files.
     """
@@ -49,12 +53,15 @@ def locate(model: str, check: Check = lambda _: None) -> Path:
     place, _, tag = model.rpartition(":")
     if place and (path := Path(place).expanduser()).is_dir():
         return _within(path, tag)
-    if not (address := ADDRESS.fullmatch(model)) or address["repo"].endswith(GGUF):
-        raise LoadError(f"{model} is no file, and a hub's file is named like OWNER/NAME:Q4_K_M")
+    if not (address := ADDRESS.fullmatch(model)) or address["repo"].endswith((GGUF, WEIGHTS)):
+        raise LoadError(
+            f"{model} is no file, and a hub's file is named like "
+            "OWNER/NAME:Q4_K_M or OWNER/NAME:FILE.safetensors"
+        )
     repo, tag = address["repo"], address["tag"] or ""
     revision = address["before"] or address["after"] or "main"
     try:
-        return _download(repo, revision, tag, check)
+        return _download(repo, revision, tag, check, select)
     except LoadError:
         raise
     except errors.HFValidationError:
@@ -69,7 +76,7 @@ def locate(model: str, check: Check = lambda _: None) -> Path:
         cause = first_line(error).removesuffix(": None.")
         if not (folder := _last_snapshot(repo, revision, tag) or _last_snapshot(repo, revision)):
             message = f"{model} is no folder, and it did not download ({cause})"
-        elif missing := _missing(repo, folder, tag):
+        elif missing := _missing(repo, folder, tag, select):
             message = f"{model} did not download ({cause}), and the cached copy lacks {missing[0]}"
         else:
             logger.warning("using the cached commit %s of %s: %s", folder.name, repo, cause)
@@ -93,7 +100,7 @@ def forbid_hub_kernels() -> None:
     sys.modules["kernels"] = None  # type: ignore[assignment]
 
 
-def _download(repo: str, revision: str, tag: str, check: Check) -> Path:
+def _download(repo: str, revision: str, tag: str, check: Check, select: Select) -> Path:
     # Asked for a branch, the hub client would move its ref before the files have arrived.
     commit = str(model_info(repo, revision=revision).sha)
     files = _wanted(repo, list_repo_files(repo, revision=commit), tag)
@@ -102,7 +109,8 @@ def _download(repo: str, revision: str, tag: str, check: Check) -> Path:
         patterns = [glob.escape(name) for name in names]
         return Path(snapshot_download(repo, revision=commit, allow_patterns=patterns))
 
-    folder = fetch(name for name in files if not name.endswith(WEIGHTS))
+    folder = fetch(name for name in files if tag or not name.endswith(WEIGHTS))
+    files = select(folder, files) if INDEX in files else files
     if not all((folder / name).exists() for name in files):
         check(folder)
         fetch(files)
@@ -112,14 +120,14 @@ def _download(repo: str, revision: str, tag: str, check: Check) -> Path:
         new = ref.with_name(f"{ref.name}.{os.urandom(4).hex()}.tmp")
         new.write_text(commit)
         new.replace(ref)
-    return folder / files[0] if _only_gguf(files) else folder
+    return folder / files[0] if tag or _only_gguf(files) else folder
 
 
 def _within(folder: Path, tag: str) -> Path:
-    """The folder itself, unless the model is one of its GGUF files."""
-    files = [*folder.glob("*"), *folder.glob("*/*")]
+    """The folder itself, unless the model is one of its files."""
+    files = [*folder.glob("*"), *folder.glob("*/*"), *folder.glob(glob.escape(tag) or "*")]
     names = [file.relative_to(folder).as_posix() for file in files]
-    return folder / choose(str(folder), names, tag)[0] if tag or _only_gguf(names) else folder
+    return folder / _tagged(str(folder), names, tag)[0] if tag or _only_gguf(names) else folder
 
 
 def _only_gguf(names: list[str]) -> bool:
@@ -128,12 +136,18 @@ def _only_gguf(names: list[str]) -> bool:
 
 def _wanted(repo: str, names: list[str], tag: str) -> list[str]:
     if tag or _only_gguf(names):
-        return choose(repo, names, tag)
-    files = [name for name in names if name.endswith(DATA) and not COPIES.search(name)]
-    if any("/" in f and f.endswith(WEIGHTS) for f in files) and "model_index.json" in files:
-        # A pipeline's parts are in folders. Weights beside them are single-file exports.
-        return [f for f in files if "/" in f or not f.endswith(WEIGHTS)]
-    return files
+        return _tagged(repo, names, tag)
+    copies = RUNTIMES if INDEX in names else COPIES  # a pipeline's variants are chosen later
+    return [name for name in names if name.endswith(DATA) and not copies.search(name)]
+
+
+def _tagged(source: str, names: list[str], tag: str) -> list[str]:
+    if not tag.endswith(WEIGHTS):
+        return choose(source, names, tag)
+    if tag not in names:
+        listed = ", ".join(sorted(name for name in names if name.endswith(WEIGHTS))[:20])
+        raise LoadError(f"{source} has no {tag}, but {listed or 'no safetensors file at all'}")
+    return [tag]
 
 
 def _cache(repo: str) -> Path:
@@ -152,9 +166,12 @@ def _last_snapshot(repo: str, revision: str, tag: str = "") -> Path | None:
     return folder if folder.is_dir() else None
 
 
-def _missing(repo: str, folder: Path, tag: str) -> list[str]:
+def _missing(repo: str, folder: Path, tag: str, select: Select) -> list[str]:
     """Each of our downloads begins by storing its list of files, so one without is another's."""
     with suppress(errors.CachedRepoTreeNotFoundError):
         listed = [file.path for file in get_cached_repo_tree(repo, revision=folder.name)]
-        return [name for name in _wanted(repo, listed, tag) if not (folder / name).exists()]
+        files = _wanted(repo, listed, tag)
+        if INDEX in files and (folder / INDEX).exists():
+            files = select(folder, files)
+        return [name for name in files if not (folder / name).exists()]
     return []

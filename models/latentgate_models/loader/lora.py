@@ -1,4 +1,4 @@
-"""Reads a LoRA file in PEFT's, diffusers' or kohya's format, with the scale of each layer."""
+"""Reads a LoRA file in any trainer's spelling, with the scale of each layer."""
 
 import json
 import math
@@ -12,7 +12,14 @@ from torch import Tensor
 
 from latentgate_models.contract import LoadError
 
-KEY = re.compile(r"(?P<layer>.+)\.(?P<role>(lora_[AB]|lora[._](down|up))\.weight|alpha)")
+KEY = re.compile(
+    r"""(?P<layer>.+?)(
+        \.(?P<alpha>alpha)
+        | (\.lora_|[._]lora\.|\.lora_linear_layer\.|(?<=_lora[12])\.)
+          ((?P<down>A|down)|(?P<up>B|up))(\.default)?\.weight
+    )""",
+    re.VERBOSE,
+)
 # PEFT's options that change the result and leave no tensor of their own in the file.
 UNSUPPORTED = "alora_invocation_tokens", "layer_replication", "use_qalora", "arrow_config"
 # These initializations change the base weights too, which the adapter's file does not hold.
@@ -49,7 +56,7 @@ def read_lora(file: Path, subject: str, default_alpha: float | None = None) -> L
             raise LoadError(f"{subject} lacks one of the two matrices of {name}")
         rank = len(found["down"]) or 1
         if "alpha" in found:
-            scale = float(found["alpha"] / rank)
+            scale = float(found["alpha"]) / rank
         else:
             scale = _scale(name, rank, config, default_alpha or rank)
         layers[name] = LoraLayer(found["down"], found["up"], scale)
@@ -74,8 +81,7 @@ def _by_layer(subject: str, tensors: dict[str, Tensor]) -> dict[str, dict[str, T
     for key, tensor in tensors.items():
         if not (match := KEY.fullmatch(key)):
             raise LoadError(f"{subject} holds {key}, which is not part of a plain LoRA")
-        role = match["role"]
-        role = role if role == "alpha" else "down" if re.search("_A|down", role) else "up"
+        role = next(role for role in ("down", "up", "alpha") if match[role])
         layers[match["layer"]][role] = tensor
     return layers
 

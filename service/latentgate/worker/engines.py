@@ -1,5 +1,6 @@
 """Builds the engine that a checkpoint's files call for. Only its libraries are imported."""
 
+import logging
 import os
 from functools import partial
 from pathlib import Path
@@ -13,11 +14,15 @@ from latentgate_models.contract import Engine, LoadError, first_line
 from latentgate_models.contract.image import ImageRequest
 from latentgate_models.loader.gguf.names import is_gguf
 from latentgate_models.loader.hub import commit_of, locate
+from latentgate_models.loader.pipeline_files import INDEX, needed_files
+from latentgate_models.loader.safetensors import WEIGHTS
 from latentgate_models.text.inputs import generation_config
 from latentgate_models.text.pooling.config import is_pooling, read_pooling_config
 
 if TYPE_CHECKING:
     from latentgate_models.ops import Ops
+
+logger = logging.getLogger(__name__)
 
 IMAGE_KEYS = {*ImageRequest.__struct_fields__, "max_sequence_length"}  # of a generation config
 
@@ -26,13 +31,55 @@ def load_engine(model: str, settings: EngineSettings, memory_fraction: float = 1
     """`memory_fraction` is how much of a GPU's memory this model may take."""
     loras = {name: locate(path) for name, path in settings.adapters(model).items()}
     template = _read_template(settings.template_file(model))
-    folder = locate(model, partial(_check_configs, model, settings))
+    folder, files, commit = _locate_model(model, settings)
     if template and (_is_image(model, folder) or is_pooling(folder)):
         raise LoadError(f"--chat-template is for models that write text, and {model} is none")
-    load = _load_image if _is_image(model, folder) else partial(_load_text, chat_template=template)
+    load = partial(_load_text, chat_template=template)
+    if _is_image(model, folder):
+        load = partial(_load_image, files=files)
+    elif files:
+        raise LoadError(f"--component is for image models, and {model} is none")
     engine = load(folder, settings, loras, _overrides(model, settings, folder), memory_fraction)
-    engine.info = structs.replace(engine.info, revision=commit_of(folder))
+    engine.info = structs.replace(engine.info, revision=commit)
     return engine
+
+
+def _locate_model(model: str, settings: EngineSettings) -> tuple[Path, dict[str, Path], str | None]:
+    """Its folder, the files that replace some of its components, and its commit.
+
+    A single safetensors file replaces components of the pipeline that it is a checkpoint of.
+    """
+    files = {name: locate(path) for name, path in settings.components(model).items()}
+    whole = None
+
+    def all_files(folder: Path) -> dict[str, Path]:
+        return (dict.fromkeys(whole.components(folder), whole.path) if whole else {}) | files
+
+    def check(folder: Path) -> None:
+        _check_configs(model, settings, folder, all_files(folder))
+
+    def select(folder: Path, names: list[str]) -> list[str]:
+        _share_cores()
+        on_gpu = _take_device(settings.device) != "cpu"
+        return needed_files(folder, names, all_files(folder), sixteen_bits=on_gpu)
+
+    path = locate(model, check, select)
+    if not (path.is_file() and path.suffix == WEIGHTS):
+        return path, files, commit_of(path)
+    _share_cores()
+    from latentgate_models.loader.single_file import SingleFile
+
+    whole = SingleFile(path)
+    beside = (path.parent / INDEX).exists() and not commit_of(path)
+    base = str(path.parent) if beside else whole.repository()
+    logger.info("the configs and other components of %s are those of %s", path.name, base)
+    folder = locate(base, check, select)
+    return folder, all_files(folder), commit_of(path)
+
+
+def _share_cores() -> None:
+    """torch's threads alternate with the kernels', and would otherwise spin through their turns."""
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # read when torch is imported
 
 
 def _read_template(file: str | None) -> str | None:
@@ -52,9 +99,8 @@ def _read_template(file: str | None) -> str | None:
 
 
 def _is_image(model: str, folder: Path) -> bool:
-    if (folder / "model_index.json").exists():
-        # torch's threads alternate with the kernels', and would otherwise spin through their turns.
-        os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # read when torch is imported
+    if (folder / INDEX).exists():
+        _share_cores()
         return True
     if is_gguf(folder) or (folder / "config.json").exists():
         return False
@@ -66,13 +112,15 @@ def _overrides(model: str, settings: EngineSettings, folder: Path) -> dict[str, 
     return settings.overrides(model, text_keys if _is_image(model, folder) else IMAGE_KEYS)
 
 
-def _check_configs(model: str, settings: EngineSettings, folder: Path) -> None:
+def _check_configs(
+    model: str, settings: EngineSettings, folder: Path, files: dict[str, Path]
+) -> None:
     """Runs before a model's weights are downloaded."""
     overrides = _overrides(model, settings, folder)
     if _is_image(model, folder):
         from latentgate_models.image.load import check_image_configs
 
-        check_image_configs(folder, overrides)
+        check_image_configs(folder, overrides, files)
     elif is_pooling(folder):
         read_pooling_config(folder)
     else:
@@ -141,6 +189,7 @@ def _load_image(
     loras: dict[str, Path],
     overrides: dict[str, Any],
     memory_fraction: float,
+    files: dict[str, Path],
 ) -> Engine[Any]:
     import torch
 
@@ -155,6 +204,8 @@ def _load_image(
         step_cache=settings.step_cache,
         share=memory_fraction,
         generation_config=overrides,
+        files=files,
+        quantize=settings.quantize,
     )
 
 

@@ -1,33 +1,42 @@
 """SD3's transformer, written over the operations and built from diffusers' module."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from latentgate_models.image.cpu import narrowest
+from latentgate_models.image.linears import is_rounded, narrowest
+from latentgate_models.image.lora.adapters import Selection, Terms
 from latentgate_models.ops import Weight
 from latentgate_models.ops.cpu.dit import DitOps
+from latentgate_models.ops.rounding import Precision
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Weight
+    layers: dict[str, slice]  # diffusers' names for those that it joins, and their outputs
 
 
 @dataclass(frozen=True)
 class Attention:
-    qkv: Weight
+    qkv: Linear
     norms: tuple[Tensor, ...]  # of q and k, or none
-    out: Weight | None
+    out: Linear | None
 
 
 @dataclass(frozen=True)
 class Half:
     """What a block does to one of its two streams. The text's last half only gives keys."""
 
-    modulation: Weight
+    modulation: Linear
     chunks: int  # of its output: shift, gain and gate for each layer
     attention: Attention
-    mlp: tuple[Weight, ...] = ()
+    mlp: tuple[Linear, ...] = ()
     second: Attention | None = None  # SD3.5's attention over the image alone
 
 
@@ -56,8 +65,11 @@ class Stream:
 
 
 class Mmdit:
-    def __init__(self, network: Any, threads: int) -> None:
-        self._ops = DitOps(threads)
+    def __init__(self, network: Any, threads: int, precision: Precision = "auto") -> None:
+        self._ops, self._precision = DitOps(threads, precision), precision
+        self._names = {id(layer): name for name, layer in network.named_modules()}
+        self._terms: dict[tuple[str, str], tuple[Weight, Weight, int]] = {}  # down, up and rank
+        self._selection: Selection = ()
         self.config, self._pos_embed = network.config, network.pos_embed
         embed, pack = network.time_text_embed, self._pack
         self._time_proj = embed.time_proj
@@ -71,6 +83,13 @@ class Mmdit:
         )
         self._blocks = [self._halves(block) for block in network.transformer_blocks]
         self._last_norm, self._head = pack(network.norm_out.linear), pack(network.proj_out)
+
+    def adapt(self, terms: Terms) -> Callable[[Selection], None]:
+        pack = partial(self._ops.pack, exact=True)
+        for layer, own in terms.items():
+            for adapter, (down, up) in own.items():
+                self._terms[layer, adapter] = pack(down.flatten(1)), pack(up), len(down)
+        return partial(setattr, self, "_selection")
 
     def __call__(
         self, x: Tensor, prompt_embeds: Tensor, pooled: Tensor, timestep: Tensor
@@ -89,7 +108,8 @@ class Mmdit:
         image = Stream.of(ops, "image", images, patches.shape[1], *heads)
         text = Stream.of(ops, "text", images, prompt_embeds.shape[1], *heads)
         image.x.copy_(self._pos_embed.cropped_pos_embed(height, width))
-        ops.replay((x.shape, prompt_embeds.shape), lambda: self._forward(image, text, *inputs))
+        key = x.shape, prompt_embeds.shape, self._selection
+        ops.replay(key, lambda: self._forward(image, text, *inputs))
         grid = inputs[0].view(images, height // side, width // side, side, side, channels)
         return (grid.clone().permute(0, 5, 1, 3, 2, 4).reshape(x.shape),)
 
@@ -106,9 +126,9 @@ class Mmdit:
         # The timestep and pooled prompt embedding, [images, width], conditions every adaLN.
         inner, temb = ops.buffer("temb", 2, len(patches), image.x.shape[2])
         for i, (x, (first, second)) in enumerate(zip(conditions, self._embedders, strict=True)):
-            ops.linear(x, first, inner)
+            linear(x, first, inner)
             ops.silu(inner)
-            ops.linear(inner, second, temb, add=i > 0)
+            linear(inner, second, temb, add=i > 0)
         ops.silu(temb)
         linear(patches, self._patches, image.x, add=True)
         linear(prompt_embeds, self._context_embedder, text.x)
@@ -139,9 +159,9 @@ class Mmdit:
             ops.gelu(stream.inner.flatten(0, 1))
             self._add(stream.inner, half.mlp[1], chunks[5], stream)
 
-    def _modulation(self, temb: Tensor, weight: Weight, count: int, to: Stream) -> Sequence[Tensor]:
+    def _modulation(self, temb: Tensor, weight: Linear, count: int, to: Stream) -> Sequence[Tensor]:
         out = to.modulation[:, : count * temb.shape[1]]
-        self._ops.linear(temb, weight, out)
+        self._linear(temb, weight, out)
         return out.chunk(count, 1)  # each [images, width]
 
     def _project(self, attention: Attention, stream: Stream, shift: Tensor, gain: Tensor) -> None:
@@ -150,12 +170,22 @@ class Mmdit:
         for weight, heads in zip(attention.norms, stream.qkv.flatten(0, 1).unbind(1), strict=False):
             self._ops.norm(heads, weight, 1e-6, heads)
 
-    def _add(self, x: Tensor, weight: Weight, gate: Tensor, stream: Stream) -> None:
+    def _add(self, x: Tensor, weight: Linear, gate: Tensor, stream: Stream) -> None:
         self._linear(x, weight, stream.normed)
         self._ops.add_gated(stream.normed, gate, stream.x)
 
-    def _linear(self, x: Tensor, weight: Weight, out: Tensor, add: bool = False) -> None:
-        self._ops.linear(x.flatten(0, 1), weight, out.flatten(0, 1), add)
+    def _linear(self, x: Tensor, weight: Linear, out: Tensor, add: bool = False) -> None:
+        ops, x, out = self._ops, x.flatten(0, -2), out.flatten(0, -2)
+        ops.linear(x, weight.weight, out, add)
+        for lora in self._selection:
+            for layer, columns in weight.layers.items():
+                if term := self._terms.get((layer, lora.name)):
+                    down, up, rank = term
+                    narrow = ops.buffer("lora", len(x), rank)
+                    ops.linear(x, down, narrow)
+                    if lora.scale != 1:
+                        ops.multiply(narrow, lora.scale)
+                    ops.linear(narrow, up, out[:, columns], add=True)
 
     def _halves(self, block: Any) -> tuple[Half, Half]:
         def half(norm: Any, attention: Attention, mlp: Any, second: Any = None) -> Half:
@@ -178,7 +208,13 @@ class Mmdit:
             half(block.norm1_context, of_text, block.ff_context),
         )
 
-    def _pack(self, *layers: Any) -> Weight:
+    def _pack(self, *layers: Any) -> Linear:
         """The layers side by side."""
         weight = torch.cat([layer.weight.flatten(1) for layer in layers])
-        return self._ops.pack(narrowest(weight), torch.cat([layer.bias for layer in layers]))
+        bias = torch.cat([layer.bias for layer in layers])
+        exact, size = not is_rounded(weight, self._precision), len(layers[0].bias)
+        names = {
+            self._names[id(layer)]: slice(i * size, (i + 1) * size)
+            for i, layer in enumerate(layers)
+        }
+        return Linear(self._ops.pack(narrowest(weight), bias, exact), names)

@@ -28,8 +28,10 @@ class Sd3(FlowFamily):
         clip = transformers.CLIPTextModelWithProjection
         first = TextEncoder(components, "", clip)
         # One model may fill both slots, as in `demo`. Then it runs once.
-        shared = components.native and all(
-            components.same(n, f"{n}_2") for n in ("text_encoder", "tokenizer")
+        shared = (
+            not components.adapted
+            and components.native
+            and all(components.same(n, f"{n}_2") for n in ("text_encoder", "tokenizer"))
         )
         self.text_encoders = (first, first if shared else TextEncoder(components, "_2", clip))
         if components.has("text_encoder_3"):
@@ -45,7 +47,7 @@ class Sd3(FlowFamily):
         self.sizes = Sizes(native, patch, longest=config.pos_embed_max_size * patch)
         self.schedule = read_flow(components.scheduler(), self.tokens(native))
         if components.native and config.qk_norm in (None, "rms_norm"):
-            self.network = Mmdit(self.network, torch.get_num_threads())
+            self.network = Mmdit(self.network, torch.get_num_threads(), components.precision)
             if native[0] <= TINY:
                 torch.set_num_threads(1)
 

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 
+from msgspec import to_builtins
 from torch import Tensor
 
 from latentgate_models.contract import Done, Event, Job, RequestError
 from latentgate_models.contract.image import ImageRequest, Picture, Preview, Progress, format_size
 from latentgate_models.contract.image_limits import check_limits
-from latentgate_models.image import lora
 from latentgate_models.image.families.base import Condition, Family, Reference
 from latentgate_models.image.families.text_encoder import TruncatedPrompt
 from latentgate_models.image.io import files
 from latentgate_models.image.io.edits import read_uploads
 from latentgate_models.image.io.settings import Settings, resolve_settings
+from latentgate_models.image.lora.adapters import Adapters, Selection
 from latentgate_models.image.sampling.clip_guidance import ClipGuidance
 from latentgate_models.image.sampling.inpainting import Edit
 from latentgate_models.image.sampling.noise import image_seed
@@ -32,7 +33,7 @@ class PreparedRequest:
 
     job: Job
     request: ImageRequest
-    adapter: str | None
+    lora: Selection
     settings: Settings
     tokens: int  # of each image
     reference_tokens: int
@@ -58,6 +59,7 @@ class PreparedRequest:
             "seed": self.seed(index),
             "size": format_size(self.settings.size),
             "clip_guidance_scale": self.request.clip_guidance_scale or None,
+            "lora": to_builtins(self.request.lora) or None,
         }
         return json.dumps({name: value for name, value in fields.items() if value is not None})
 
@@ -109,7 +111,7 @@ class InputProcessor:
     """Prepares requests, on another thread than the one that denoises."""
 
     def __init__(
-        self, family: Family, clip_guidance: ClipGuidance | None, adapters: Sequence[str]
+        self, family: Family, clip_guidance: ClipGuidance | None, adapters: Adapters
     ) -> None:
         self._family, self._clip_guidance, self._adapters = family, clip_guidance, adapters
         self._encoded = lru_cache(CACHED_PROMPTS)(self._encode)
@@ -125,27 +127,29 @@ class InputProcessor:
         uploads = read_uploads(request, family)
         settings = resolve_settings(request, family, uploads.size)
         timesteps, references = settings.timesteps(family), uploads.references
-        adapter = job.model if job.model in self._adapters else None
-        with self._lock, lora.using(adapter):
+        lora = self._adapters.selection(job.model, request.lora)
+        with self._lock:
+            self._adapters.encoders.select(lora)
             prompt = self._truncate(request, request.prompt, "prompt")
             negative = None
             if request.negative_prompt:
                 negative = self._truncate(request, request.negative_prompt, "negative_prompt")
-            condition, uncond = self._condition(job, adapter, prompt.kept, references), None
+            condition, uncond = self._condition(job, lora, prompt.kept, references), None
             if family.guides(settings.guidance_scale):
                 try:
-                    uncond = self._condition(job, adapter, negative and negative.kept, references)
+                    uncond = self._condition(job, lora, negative and negative.kept, references)
                 except RequestError as error:
                     raise RequestError(str(error), "negative_prompt") from None
                 condition, uncond = family.align(condition, uncond)
         target = None
         if self._clip_guidance and request.clip_guidance_scale:
             with self._lock:
+                self._adapters.encoders.select(())
                 target = self._clip_guidance.target(prompt.kept)
         return PreparedRequest(
             job=job,
             request=request,
-            adapter=adapter,
+            lora=lora,
             settings=settings,
             tokens=family.tokens(settings.size),
             reference_tokens=sum(family.tokens(each.image.size) for each in references),
@@ -165,13 +169,13 @@ class InputProcessor:
         return self._family.truncate(text, in_chunks=not may_cut).checked(may_cut, param)
 
     def _condition(
-        self, job: Job, adapter: str | None, prompt: str | None, references: Sequence[Reference]
+        self, job: Job, lora: Selection, prompt: str | None, references: Sequence[Reference]
     ) -> Condition:
         if not references:
-            return self._encoded(job.tenant, adapter, prompt)
+            return self._encoded(job.tenant, lora, prompt)
         family = self._family
         return family.encode_edit(family.empty_prompt if prompt is None else prompt, references)
 
-    def _encode(self, tenant: str, adapter: str | None, prompt: str | None) -> Condition:
+    def _encode(self, tenant: str, lora: Selection, prompt: str | None) -> Condition:
         """`tenant` is in the cache's key so that no one can time another's prompts."""
         return self._family.unconditional() if prompt is None else self._family.encode(prompt)

@@ -9,14 +9,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from msgspec import to_builtins
 from torch import Tensor
 
 from latentgate_models.contract import Done, Event, Failed, Job, ModelInfo, first_line
 from latentgate_models.contract.image import ImageRequest, Picture, Progress, format_size
-from latentgate_models.image import lora
 from latentgate_models.image.engine import NOT_FINITE
 from latentgate_models.image.io import files
 from latentgate_models.image.io.processor import event_key, image_request
+from latentgate_models.image.lora.adapters import Adapters, Selection
 from latentgate_models.image.pipelines.arguments import Arguments, Call
 from latentgate_models.image.pipelines.pipeline import Pipeline, Step
 from latentgate_models.image.pipelines.stepped_call import SteppedCall
@@ -29,13 +30,14 @@ class PreparedCall:
     job: Job
     request: ImageRequest
     call: Call
+    lora: Selection
     logged: frozenset[tuple[object, ...]]  # events that an earlier attempt wrote
 
 
 class PipelineEngine:
-    def __init__(self, pipeline: Pipeline, arguments: Arguments, adapters: Sequence[str]) -> None:
-        self.pipeline, self._arguments = pipeline, arguments
-        self.info = ModelInfo("image", 1, adapters=tuple(adapters))
+    def __init__(self, pipeline: Pipeline, arguments: Arguments, adapters: Adapters) -> None:
+        self.pipeline, self._arguments, self._adapters = pipeline, arguments, adapters
+        self.info = ModelInfo("image", 1, adapters=adapters.names)
         self._requests: dict[str, PreparedCall] = {}
         self._scheduler = Scheduler(max_rows=1, max_pixels=1)  # every step counts the same
         self._calls: dict[RowId, SteppedCall[Step | Tensor | None]] = {}
@@ -54,7 +56,8 @@ class PipelineEngine:
         request = image_request(job)
         with self._lock:
             call = self._arguments.of(request)
-        return PreparedCall(job, request, call, frozenset(map(event_key, log)))
+        lora = self._adapters.selection(job.model, request.lora)
+        return PreparedCall(job, request, call, lora, frozenset(map(event_key, log)))
 
     def add(self, prepared: PreparedCall) -> None:
         self._requests[prepared.job.id] = prepared
@@ -89,6 +92,8 @@ class PipelineEngine:
     def _advance(self, prepared: PreparedCall, index: int) -> Event | None:
         if (key := (prepared.job.id, index)) not in self._calls:
             self._calls[key] = SteppedCall(partial(self._draw, prepared, index))
+        self._adapters.encoders.select(prepared.lora)
+        self._adapters.denoisers.select(prepared.lora)
         try:
             outcome = self._calls[key].advance()
         except (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):
@@ -103,9 +108,8 @@ class PipelineEngine:
         return Progress(index, *outcome) if outcome and prepared.request.progress else None
 
     def _draw(self, prepared: PreparedCall, index: int, pause: Any) -> Tensor:
-        job = prepared.job
-        with lora.using(job.model if job.model in self.info.adapters else None):
-            return self.pipeline.draw(prepared.call.arguments, image_seed(job.seed, index), pause)
+        seed = image_seed(prepared.job.seed, index)
+        return self.pipeline.draw(prepared.call.arguments, seed, pause)
 
 
 def _picture(prepared: PreparedCall, index: int, pixels: Tensor) -> Picture | Failed:
@@ -116,7 +120,8 @@ def _picture(prepared: PreparedCall, index: int, pixels: Tensor) -> Picture | Fa
         message = f"This model cannot make size {format_size(request.size or size)}."
         return Failed(400, f"{message} Set size to {format_size(size)}.", "size")
     seed = image_seed(prepared.job.seed, index)
-    settings = json.dumps(call.settings | {"model": prepared.job.model, "seed": seed})
+    lora = {"lora": to_builtins(request.lora)} if request.lora else {}
+    settings = json.dumps(call.settings | lora | {"model": prepared.job.model, "seed": seed})
     quality, embedded = request.output_compression, settings if request.embed_settings else None
     return Picture(
         index,

@@ -15,8 +15,8 @@ from torch import Tensor
 from latentgate_models.contract import LoadError
 from latentgate_models.image.components import Components
 from latentgate_models.image.sampling.noise import seeded
+from latentgate_models.loader.pipeline_files import LEFT_OUT
 
-LEFT_OUT = "safety_checker", "feature_extractor", "watermarker"
 SWITCHED_OFF = "requires_safety_checker", "add_watermarker"
 VIDEO = {"num_frames", "video_length", "frames", "video", "control_video"}
 
@@ -136,5 +136,7 @@ def _part_class(name: str, library: str, class_name: str) -> Any:
 def _load_part(components: Components, name: str, kind: Any) -> Any:
     if issubclass(kind, torch.nn.Module):
         return components.network(name, kind)
+    if name == "scheduler":
+        return kind.from_config(components.scheduler())
     no_code = {} if issubclass(kind, diffusers.ConfigMixin) else {"trust_remote_code": False}
     return kind.from_pretrained(components.place(name), local_files_only=True, **no_code)

@@ -9,8 +9,8 @@ from latentgate_models.image.components import Components
 from latentgate_models.image.families.text_encoder import TextEncoder
 from latentgate_models.image.sampling.prediction import NoiseLevel, Prediction
 from latentgate_models.image.vae.encode_decode import Autoencoder
+from latentgate_models.loader.pipeline_files import TOWER
 
-TOWER = "image_tower"  # the folder of a CLIP image tower that takes pixels in [-1, 1]
 LOGIT_SCALE = 100.0  # CLIP's own: log p(prompt | image) is this times a cosine, plus a constant
 
 

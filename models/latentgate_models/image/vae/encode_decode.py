@@ -20,6 +20,7 @@ class Autoencoder:
 
     factor = 1  # pixels along the side of one latent
     tiled = False  # even a smaller image, where memory is short
+    on_kernels = False  # they need no tiles
 
     def __init__(self, channels: int, scale: float = 1.0, shift: float = 0.0) -> None:
         self.channels, self._scale, self._shift = channels, scale, shift
@@ -54,7 +55,7 @@ class Vae(Autoencoder):
 
     def decode(self, latents: Tensor) -> Tensor:
         raw = self._raw(latents).to(self.vae.dtype)
-        if not self.tiled and raw[0, 0].numel() * self._vae_factor**2 <= WHOLE_PIXELS:
+        if self._is_whole(raw[0, 0].numel() * self._vae_factor**2):
             return self.vae.decode(raw).sample.float()
         return torch.cat([decode_in_tiles(self.vae, one) for one in raw.split(1)]).float()
 
@@ -81,9 +82,12 @@ class Vae(Autoencoder):
 
     def _encode(self, pixels: Tensor) -> Tensor:
         pixels = pixels.to(self.vae.dtype)
-        if not self.tiled and pixels[0, 0].numel() <= WHOLE_PIXELS:
+        if self._is_whole(pixels[0, 0].numel()):
             return self.vae.encode(pixels).latent_dist.mode().float()
         return torch.cat([encode_in_tiles(self.vae, one) for one in pixels.split(1)]).float()
+
+    def _is_whole(self, pixels: int) -> bool:
+        return self.on_kernels or (not self.tiled and pixels <= WHOLE_PIXELS)
 
     def _normalised(self, raw: Tensor) -> Tensor:
         return (raw - self._mean) / self._std

@@ -21,12 +21,12 @@ KEPT = torch.bfloat16  # fp16 would overflow in SDXL's VAE
 def encode_in_tiles(vae: Any, pixels: Tensor) -> Tensor:
     """The likeliest VAE latents for one image's pixels, [1, 3, height, width]."""
     encoder, dtype = vae.encoder, pixels.dtype
-    x = _in_bands(encoder.conv_in, pixels, dtype=dtype, channels=encoder.conv_in.out_channels)
+    x = in_bands(encoder.conv_in, pixels, dtype=dtype, channels=encoder.conv_in.out_channels)
     for block in encoder.down_blocks:
         for resnet in block.resnets:
             x = _resnet(resnet, x, dtype)
         for downsampler in block.downsamplers or ():
-            x = _in_bands(downsampler, x, dtype=dtype)
+            x = in_bands(downsampler, x, dtype=dtype)
     x = _convolve(
         encoder.conv_norm_out, encoder.conv_act, encoder.conv_out, encoder.mid_block(x.to(dtype))
     )
@@ -43,25 +43,25 @@ def decode_in_tiles(vae: Any, raw: Tensor) -> Tensor:
         for resnet in block.resnets:
             x = _resnet(resnet, x, dtype)
         for upsampler in block.upsamplers or ():
-            x = _in_bands(upsampler, x, dtype=dtype)
+            x = in_bands(upsampler, x, dtype=dtype)
     norm = _measured(decoder.conv_norm_out, x)
     last = partial(_convolve, norm, decoder.conv_act, decoder.conv_out)
-    return _in_bands(last, x, dtype=dtype, kept=dtype)
+    return in_bands(last, x, dtype=dtype, kept=dtype)
 
 
 def _resnet(resnet: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
     first = partial(_convolve, _measured(resnet.norm1, x), resnet.nonlinearity, resnet.conv1)
-    inner = _in_bands(first, x, dtype=dtype)
+    inner = in_bands(first, x, dtype=dtype)
     second = partial(_convolve, _measured(resnet.norm2, inner), resnet.nonlinearity, resnet.conv2)
     shortcut = resnet.conv_shortcut or nn.Identity()
-    return _in_bands(lambda inner, x: second(inner) + shortcut(x), inner, x, dtype=dtype)
+    return in_bands(lambda inner, x: second(inner) + shortcut(x), inner, x, dtype=dtype)
 
 
 def _convolve(norm: Any, activation: Any, convolution: Any, x: Tensor) -> Tensor:
     return convolution(activation(norm(x)))
 
 
-def _in_bands(
+def in_bands(
     layer: Callable[..., Tensor],
     *inputs: Tensor,
     dtype: torch.dtype,

@@ -9,6 +9,8 @@ from torch import Tensor
 from latentgate_models.ops.cpu.backend import CpuOps
 from latentgate_models.ops.cpu.kernels import dit
 from latentgate_models.ops.cpu.kernels.dit import GELU, TOKEN_TILE
+from latentgate_models.ops.cpu.packing import Packed
+from latentgate_models.ops.cpu.quantized.packing import QuantizedPanels
 from latentgate_models.ops.cpu.tile import PANEL
 from latentgate_models.ops.cpu.vector import LANES
 
@@ -18,11 +20,29 @@ class DitOps(CpuOps):
         """It keeps its address for as long as any recording that uses it."""
         return torch.from_numpy(self._workspace.array(name, *shape))
 
+    def linear(self, x: Tensor, weight: Packed, out: Tensor, add: bool = False) -> None:
+        """Integer weights round their rows to int8, which guidance magnifies until it shows.
+
+        So at `auto`, a second product adds what that rounding would lose.
+        """
+        panels = (part.weights for part in weight.parts)
+        integers = any(isinstance(p, QuantizedPanels) and p.layout.code != "fp8" for p in panels)
+        if not (integers and self._precision == "auto"):
+            return super().linear(x, weight, out, add)
+        high, low = self.buffer("split", 2, *x.shape)
+        self._launch(dit.split, len(x), x, high, low)
+        unbiased = [part._replace(bias=torch.zeros_like(part.bias)) for part in weight.parts]
+        super().linear(high, weight, out, add)
+        return super().linear(low, weight._replace(parts=unbiased), out, add=True)
+
     def modulate(self, x: Tensor, shift: Tensor, gain: Tensor, out: Tensor) -> None:
         self._launch(dit.modulate, _tiles(x), x, shift, gain, 1e-6, out)
 
     def add_gated(self, change: Tensor, gate: Tensor, x: Tensor) -> None:
         self._launch(dit.add_gated, _tiles(x), change, gate, x)
+
+    def multiply(self, x: Tensor, factor: float) -> None:
+        self._launch(dit.multiply, _tiles(x[None]), x, float(factor))
 
     def silu(self, x: Tensor) -> None:
         self._launch(dit.activate, _tiles(x[None]), x, 1.0, 0.0)

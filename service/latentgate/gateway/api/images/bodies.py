@@ -3,12 +3,13 @@
 import re
 from typing import Annotated, Any, Literal
 
+import pydantic_core
 from fastapi import UploadFile
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
 from latentgate.gateway import data_urls
 from latentgate.gateway.api.images import unsupported as unsupported_fields
-from latentgate.gateway.json import Items, refuse
+from latentgate.gateway.json import Body, Items, refuse
 from latentgate.gateway.submit import GenerationBody
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.image import Format, Schedule
@@ -21,6 +22,15 @@ def _lower(word: Any) -> Any:
 
 
 Lower = BeforeValidator(_lower)
+
+
+class LoraBody(Body):
+    unsupported = refuse(
+        "name an adapter that the operator has loaded", "path local_path"
+    ) | refuse("use `scale`", strength=(), weight=(), multiplier=(), lora_scale=())
+
+    name: str = Field(max_length=256, description="As the operator named it with `--lora`.")
+    scale: float = 1.0
 
 
 class ImageBody(GenerationBody):
@@ -42,6 +52,7 @@ class ImageBody(GenerationBody):
     sampler: Annotated[str | None, Lower] = None
     schedule: Annotated[Schedule | None, Lower] = Field(None, description="Of the noise levels.")
     flow_shift: float | None = Field(None, description="For a flow-matching model.")
+    lora: Items[LoraBody] = Field([], description="Adapters to stack; in a form, as JSON.")
     truncate_prompt: bool | None = Field(None, description="Cut a prompt that is too long.")
     embed_settings: bool | None = Field(None, description="A PNG carries its prompt and settings.")
     response_format: Literal["b64_json", "url"] = "b64_json"
@@ -56,9 +67,20 @@ class ImageBody(GenerationBody):
         if tag := unsupported_fields.PROMPT_TAG.search(text):
             raise ValueError(
                 f"settings in a prompt (`{tag[0]}`) are not supported. Send them as fields, and "
-                "name an adapter in `model`"
+                "adapters in `lora`"
             )
         return text
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _as_clients_send_it(cls, value: Any) -> Any:
+        """One adapter needs no list, a name needs no object, and a form holds JSON as text."""
+        items = []
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, str) and item.lstrip().startswith(("[", "{")):
+                item = pydantic_core.from_json(item, allow_inf_nan=False)
+            items += item if isinstance(item, list) else [item]
+        return [{"name": item} if isinstance(item, str) else item for item in items if item]
 
     @field_validator("background", mode="before")
     @classmethod
@@ -130,5 +152,22 @@ class FormEditBody(EditBody):
             fields["image"] = [
                 f for each in given for f in (each if isinstance(each, list) else [each])
             ]
-        # An object arrives as `lora[name]`, `lora[scale]`, and is refused under its own name.
+        if lora := [(name, fields.pop(name)) for name in list(fields) if name.startswith("lora[")]:
+            fields["lora"] = _lora_of_form(lora)
+        # Any other object arrives as `name[key]`, and is refused under its own name.
         return {name.partition("[")[0]: value for name, value in fields.items()} | fields
+
+
+def _lora_of_form(fields: list[tuple[str, Any]]) -> list[dict[str, Any]]:
+    """From `lora[name]`, `lora[0][name]`, or `lora[][name]` once for each adapter."""
+    adapters: dict[tuple[str, int], dict[str, Any]] = {}
+    counts = set()
+    for name, given in fields:
+        index, _, key = name.removesuffix("]").rpartition("[")
+        values = given if isinstance(given, list) else [given]
+        counts.add(len(values))
+        for place, value in enumerate(values):
+            adapters.setdefault((index, place), {})[key or "name"] = value
+    if len(counts) > 1:
+        raise ValueError("in a form, give every adapter of `lora` a scale, or send `lora` as JSON")
+    return list(adapters.values())

@@ -17,7 +17,7 @@ from latentgate.gateway.api.images.formatter import ImageFormatter, Images
 from latentgate.gateway.json import JsonRoute
 from latentgate.gateway.submit import OTHER_RESPONSES, JobSubmitter, TenantSubmitter
 from latentgate_models.contract import RequestError
-from latentgate_models.contract.image import ImageRequest
+from latentgate_models.contract.image import ImageRequest, Lora
 from latentgate_models.contract.image_limits import check_limits
 
 EDITS = "/v1/images/edits"
@@ -122,6 +122,7 @@ async def _submit(submitter: JobSubmitter, http: Request, body: ImageBody, **edi
         clip_guidance_scale=body.clip_guidance_scale,
         sampler=body.sampler,
         schedule=body.schedule,
+        lora=tuple(Lora(each.name, each.scale) for each in body.lora),
         flow_shift=body.flow_shift,
         truncate_prompt=(
             settings.truncate_prompt if body.truncate_prompt is None else body.truncate_prompt

@@ -24,8 +24,8 @@ def _unless(neutral: tuple[object, ...], names: str) -> dict[str, tuple[object, 
 
 EDIT = {
     **refuse(
-        "name the adapter in `model`, where it acts at full strength",
-        **_unless(OFF, "lora loras lora_name lora_path lora_weights cross_attention_kwargs"),
+        "use `lora`, a list of `name` and `scale`",
+        **_unless(OFF, "loras lora_name lora_path lora_weights cross_attention_kwargs"),
         lora_scale=ONE,
     ),
     **refuse(
