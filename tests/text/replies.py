@@ -20,7 +20,7 @@ MARKER = re.compile(
 ENDS = (
     "</s> <|im_end|> <|eot_id|> <|eom_id|> <|eot|> <|return|> <|call|> <turn|> <|tool_response> "
     "<｜end▁of▁sentence｜> <|observation|> <|user|> <|content_model_end_sampling|> </assistant> "
-    "<|end_of_text|> <|END_OF_TURN_TOKEN|> <|end_of_msg|>"
+    "<|end_of_text|> <|END_OF_TURN_TOKEN|> <|end_of_msg|> <end_of_utterance>"
 ).split()
 
 

@@ -1,8 +1,8 @@
 """Formats are learned from the real templates that the `trl` package ships."""
 
 import json
-import os.path
 import re
+from contextlib import suppress
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -55,6 +55,7 @@ CALLS = [
     ),
     ("edit", {"version": "12", "ratio": 0.5, "edits": [{"line": 3, "old": "a\nb"}, {}]}),
 ]
+ANSWER = '{"a": "é <b>"}'
 THOUGHT = "First é,\nthen {b}."
 
 
@@ -74,25 +75,40 @@ def assistant(calls=(), text="", as_text=False):
     return message | {"tool_calls": listed} if calls else message
 
 
+SWITCHES = [
+    {"enable_thinking": True, "thinking": True},
+    {},
+    {"enable_thinking": False},
+    {"reasoning_effort": "high"},
+]
+
+
+def after(prompt, whole):
+    """(what only `prompt` has, what only `whole` has), white space aside."""
+    for found in re.finditer(r"\s*(<[^<>\s]+>|\S)", prompt):
+        if not whole.lstrip().startswith(found[1]):
+            return prompt[found.start() :].strip(), whole
+        whole = whole.lstrip().removeprefix(found[1])
+    return "", whole.removeprefix(prompt[len(prompt.rstrip()) :])
+
+
 def own_turn(model, message, tools=TOOLS):
     """(what the template writes after its prompt, its variables), or `None` if it refuses."""
     turns = []
-    for variables in {"enable_thinking": True, "thinking": True}, {}, {"enable_thinking": False}:
-        try:
+    for variables in SWITCHES:
+        with suppress(Exception):
             prompt, whole = (
                 model.tokenizer.apply_chat_template(
                     each, tools, add_generation_prompt=len(each) == 1, tokenize=False, **variables
                 ).rpartition(USER["content"])[2]
                 for each in ([USER], [USER, message])
             )
-        except Exception:
-            return None
-        turns.append((not whole.startswith(prompt.rstrip()), prompt, whole, variables))
-    differs, prompt, whole, variables = min(turns, key=lambda turn: turn[0])
-    text = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
-    if differs:  # the prompt has a marker of reasoning, which the template leaves out of a history
-        text = whole[len(re.split(r"</?think>|<\|channel>", prompt)[0]) :].removeprefix("</think>")
-        text = f"{THOUGHT}</think>{text}" if prompt.rstrip().endswith("<think>") else text
+            turns.append((*after(prompt, whole), variables))
+    if not turns:
+        return None
+    extra, text, variables = min(turns, key=lambda turn: (bool(turn[0]), THOUGHT not in turn[1]))
+    if extra == "<think>":  # the prompt opens reasoning, which a history leaves out
+        text = f"{THOUGHT}</think>{text.removeprefix('</think>').lstrip()}"
     for end in model.ends:
         text = text.partition(end)[0]
     return text, variables
@@ -126,18 +142,203 @@ def round_trip(model):
     return [(way, reply or model.refused) for way, reply in replies.items() if reply != wanted]
 
 
+def answers(model):
+    """What goes wrong with a turn of reasoning and text, free or held to a schema."""
+    if not (found := own_turn(model, assistant(text=ANSWER))) or ANSWER not in found[0]:
+        return []
+    text, options = found[0], {"tools": TOOLS, "variables": found[1]}
+    replies = {
+        "text": model.say(text, **options),
+        "schema": model.say(text.lstrip(" "), **options, json_schema={"type": "object"}),
+    }
+    wanted = Reply(ANSWER, THOUGHT * (THOUGHT in text), [])
+    return [
+        (way, reply or model.refused)
+        for way, reply in replies.items()
+        if not reply or reply._replace(text=reply.text.strip()) != wanted
+    ]
+
+
+def history(model):
+    """What a prompt lacks of a round of calls, as clients send it back."""
+    turn = assistant(CALLS, "Let me see.")
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": f"Result {i}"}
+        for i, call in enumerate(turn["tool_calls"])
+    ]
+    later = [{"role": "assistant", "content": "Done."}, USER]
+    try:
+        tokens = model.choice([USER, turn, *results, *later], TOOLS).sequence.tokens
+    except RequestError as error:
+        return [repr(error)]
+    prompt = model.vocabulary.decode(tokens)
+    return [word for word in ("é.py", "0.5", "Result 0", "Result 1") if word not in prompt]
+
+
 def load(folder, name, **options):
     return Model(folder, (FOLDER / f"{name}.jinja").read_text(), **options)
 
 
-@pytest.mark.parametrize(
-    "training", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["originals", "training"]
+@pytest.fixture(
+    scope="module",
+    params=[False, pytest.param(True, marks=pytest.mark.slow)],
+    ids=["originals", "training"],
 )
-def test_each_templates_own_turn_passes_the_grammar_and_parses_back(tmp_path, training):
-    names = [p.stem for p in FOLDER.glob("*.jinja") if p.stem.endswith("_training") == training]
-    results = {name: round_trip(load(tmp_path / name, name)) for name in sorted(names)}
+def models(request, tmp_path_factory):
+    paths = sorted(
+        p for p in FOLDER.glob("*.jinja") if p.stem.endswith("_training") == request.param
+    )
+    return {path.stem: load(tmp_path_factory.mktemp(path.stem), path.stem) for path in paths}
+
+
+def test_each_templates_own_turn_passes_the_grammar_and_parses_back(models):
+    results = {name: round_trip(model) for name, model in models.items()}
     calling = {name: wrong for name, wrong in results.items() if wrong is not None}
     failed = {name: wrong for name, wrong in calling.items() if wrong}
-    print(f"{len(calling) - len(failed)} of {len(calling)} that render calls; {len(names)} in all")
+    print(f"{len(calling) - len(failed)} of {len(calling)} that render calls; {len(models)} in all")
     assert len(calling) > 50
     assert len(failed) <= 0.05 * len(calling), failed
+
+
+def test_no_marker_reaches_an_answers_text(models):
+    assert {name: wrong for name, model in models.items() if (wrong := answers(model))} == {}
+
+
+def test_earlier_calls_and_their_results_reach_the_prompt_or_are_refused(models):
+    lacking = {name: history(model) for name, model in models.items()}
+    refused = [name for name, wrong in lacking.items() if "would leave out" in str(wrong)]
+    assert len(refused) <= 0.05 * len(models)
+    assert {name: wrong for name, wrong in lacking.items() if wrong and name not in refused} == {}
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm4moe", "gptoss", "gemma4", "lfm2_2_5_v3"])
+def test_markers_may_take_several_tokens(tmp_path, name):
+    model = load(tmp_path, name, spelled=True)
+    assert round_trip(model) == answers(model) == []
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "glm4moe", "gemma4", "olmo3_instruct"])
+def test_every_format_is_held_to_the_tools_schema(tmp_path, name):
+    model, (_, good) = load(tmp_path, name), CALLS[0]
+    for wrong in (
+        good | {"mode": "erase"},
+        good | {"force": "perhaps"},
+        good | {"other": 1},
+        {"path": "a"},
+    ):
+        _, text, variables = own_calls(model, [("write_file", wrong)])
+        assert model.say(text, tools=TOOLS, variables=variables) is None, wrong
+
+
+def test_harmony_as_the_model_writes_it(tmp_path):
+    model = load(tmp_path, "gptoss")
+    thought = "<|channel|>analysis<|message|>PLAN<|end|><|start|>assistant"
+    assert model.say(f"{thought}<|channel|>final<|message|>ANSWER") == Reply("ANSWER", "PLAN", [])
+    preamble = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+    call = '<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{"version": "1"}'
+    said = model.say(thought + preamble + call, tools=TOOLS)
+    assert said == Reply("Wait.", "PLAN", [("edit", {"version": "1"})])
+
+
+def test_a_stop_string_may_spell_a_marker_that_is_no_end_token(tmp_path):
+    model = load(tmp_path, "phi3")
+    assert model.say("One<|end|>Two").text == "OneTwo"
+    assert model.say("One<|end|>Two", stop=["<|end|>"]).text == "One"
+
+
+def test_a_string_may_escape_any_character(tmp_path):
+    model, arguments = load(tmp_path, "qwen2_5"), {"version": "é東🦀"}
+    call = f"<tool_call>\n{json.dumps({'name': 'edit', 'arguments': arguments})}\n</tool_call>"
+    assert model.say(call, tools=TOOLS).calls == [("edit", arguments)]
+
+
+@pytest.mark.parametrize("on", [False, True])
+def test_thinking_is_switched_by_the_templates_own_variable(tmp_path, on):
+    model = load(tmp_path, "deepseekv3_v6")
+    prompt = model.choice(variables={"enable_thinking": on}).sequence.tokens
+    assert model.vocabulary.decode(prompt).endswith("<think>" if on else "</think>")
+
+
+def template(turn="", listing="{{ tools | tojson }}"):
+    return (
+        f"{listing}{{% for m in messages %}}<|{{{{ m.role }}}}|>{{{{ m.content }}}}{turn}</s>"
+        "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+
+
+def each_call(text):
+    return f"{{% for c in m.tool_calls or [] %}}{text}{{% endfor %}}"
+
+
+JSON_CALLS = each_call("<call>{{ c.function | tojson }}</call>")
+
+
+def insisting(condition):
+    return f"{{% if {condition} %}}{{{{ raise_exception('no') }}}}{{% endif %}}"
+
+
+@pytest.mark.parametrize(
+    "strict",
+    [
+        insisting("m.role == 'tool' and not m.name"),
+        insisting("m.role == 'assistant' and m.reasoning_content is undefined"),
+        insisting("m.tool_calls and m.tool_calls | length > 1"),
+        each_call(insisting("c.id | length != 9")),
+    ],
+)
+def test_messages_get_what_a_strict_template_insists_on(tmp_path, strict):
+    model = Model(tmp_path, template(strict + JSON_CALLS))
+    assert history(model) == []
+    call = '<call>{"name": "edit", "arguments": {"version": "1"}}</call>'
+    assert model.say(call, tools=TOOLS).calls == [("edit", {"version": "1"})]
+
+
+def test_a_format_that_is_not_understood_is_named_and_none_is_forced(tmp_path, caplog):
+    values = "{{ c.function.arguments.values() | join('|') }}"  # with no keys
+    model = Model(tmp_path, template(each_call(f"!{{{{ c.function.name }}}} {values}")))
+    assert "was not understood" in caplog.text
+    for text in "!edit 12", '<tool_call>\n{"name": "unknown"':
+        assert model.say(text, tools=TOOLS) == Reply(text, "", [])
+    assert "tool_call" not in model.vocabulary.decode(model.choice(tools=TOOLS).sequence.tokens)
+    with pytest.raises(RequestError, match="not understood"):
+        model.choice(tools=TOOLS, tool_choice=REQUIRED)
+
+
+NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+DESCRIBED = {
+    '<do>{"name": "edit", "arguments": {"version": "a\\nb"}}</do>': {
+        "open": "<do>",
+        "content": "json",
+        "transform": {"type": "function", "function": "{content}"},
+    },
+    '<do edit>{"version": "a\\nb"}</do>': {
+        "open_pattern": r"<do (?P<name>\w+)>\s*",
+        "content": "json",
+        "transform": NAMED,
+    },
+    "<do edit><arg version>a\nb</arg></do>": {
+        "open_pattern": r"<do (?P<name>\w+)>",
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": r"<arg (?P<key>\w+)>(?P<value>.*?)</arg>"},
+        "transform": NAMED,
+    },
+}
+
+
+@pytest.mark.parametrize("call", DESCRIBED)
+def test_a_response_template_tells_what_the_chat_template_never_renders(tmp_path, call):
+    fields = {
+        "reasoning_content": {"open": "<muse>", "close_pattern": r"</muse>\s*", "content": "text"},
+        "tool_calls": DESCRIBED[call] | {"close": "</do>", "repeats": True},
+        "content": {"close": "</s>", "content": "text"},
+    }
+    described = {"start_anchor": "<|assistant|>", "fields": fields}
+    model = Model(tmp_path, template(), response_template=described)
+    text = f"<muse>Hm.</muse>{call}{call}"
+    theirs = model.tokenizer.parse_response(text, prefix="<|assistant|>")
+    calls = [tuple(each["function"].values()) for each in theirs["tool_calls"]]
+    assert calls == [("edit", {"version": "a\nb"})] * 2
+    for choice in ToolChoice(), REQUIRED:
+        said = model.say(text, tools=TOOLS, tool_choice=choice)
+        assert said == Reply("", theirs["reasoning_content"], calls)
+    assert history(model) == []

@@ -47,11 +47,8 @@ class ChatTemplate:
             list(filter(str.strip, ends)),
             getattr(tokenizer, "response_template", None) or {},
         )
-        if not self.reply.calls:
-            logger.warning(
-                "the chat template's format for tool calls was not understood: calls will arrive "
-                "unparsed in `content`, and none can be required. --chat-template replaces it"
-            )
+        if self._source:
+            self._report()
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
         written = self._source + self.reply.markup(with_calls=not self._style.example)
         controls = [
@@ -61,6 +58,20 @@ class ChatTemplate:
         ]
         longest_first = sorted(controls, key=len, reverse=True)
         self._controls = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def _report(self) -> None:
+        reply = self.reply
+        if reply.reasoning_end:
+            logger.info(
+                "reasoning is between %r and %r", reply.reasoning_start, reply.reasoning_end
+            )
+        if not reply.calls:
+            logger.warning(
+                "the chat template's format for tool calls was not understood: calls will arrive "
+                "unparsed in `content`, and none can be required. --chat-template replaces it"
+            )
+        elif self._style.example:
+            logger.info("the chat template lists no tools, so they will head the first message")
 
     def encode(self, chat: Chat, now: int, max_bytes: int = 1 << 20) -> list[int]:
         return self.tokenize(self.render(chat, now, max_bytes))
@@ -79,6 +90,8 @@ class ChatTemplate:
         marked = mark_control_tokens(msgspec.json.encode(chat).decode(), self._controls)
         given, chat = chat, msgspec.json.decode(marked, type=Chat)
         variables = chat.template_kwargs | {"add_generation_prompt": chat.add_generation_prompt}
+        if "enable_thinking" in variables and "enable_thinking" not in self._source:
+            variables.setdefault("thinking", variables["enable_thinking"])  # as DeepSeek spells it
         with _refusing():
             if chat.continue_final_message:
                 text = self._begun(chat, given.messages[-1]["content"], variables, now)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import count
 from typing import Literal
 
 from latentgate_models.contract.text import Json
@@ -17,14 +18,17 @@ NO_DETAILS: Json = {"description": "", "parameters": {"type": "object", "propert
 @dataclass(frozen=True)
 class MessageStyle:
     content_parts: bool = False  # content is a list, and never a string
+    always_reasoning: bool = False  # each of the assistant's messages must have that field
     # Mistral insists on ids of nine characters, and Kimi's hold the function's name.
     ids: Literal["given", "nine", "named"] = "given"
     text_arguments: bool = False  # as JSON text, and not as an object
     writer: Writer | None = None  # writes calls into `content`, for a template that skips them
+    skips_calls: bool = False  # and we have no writer for it
     one_call: bool = False  # in each message
     text_or_reasoning: bool = False  # not both, beside a call
     detailed_tools: bool = False  # each must have a description and parameters
     example: str = ""  # of a call, where the template lists no tools and we must
+    named_results: bool = False  # a result must have its function's name
     plain_results: bool = False  # it knows no `tool` role
 
     def adapt(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
@@ -44,30 +48,37 @@ class MessageStyle:
         return messages, tools
 
     def _with_ids(self, messages: list[Json]) -> Iterator[Json]:
-        ids: dict[str, str] = {}
-        count = 0
+        """Each result goes with its call's id and name, as the template wants them."""
+        called: dict[str, tuple[str, str]] = {}  # by the id that was given
+        numbers = count()
         for message in messages:
             calls = []
             for call in message.get("tool_calls", []):
                 given, name = call.get("id", ""), call["function"]["name"]
-                nine = sha256(given.encode()).hexdigest()[:9]
-                ids[given] = {"nine": nine, "named": f"functions.{name}:{count}"}.get(
-                    self.ids, given
-                )
-                calls.append(call | {"id": ids[given]})
-                count += 1
-            if message["role"] == "tool" and self.ids != "given":
-                message = message | {
-                    "tool_call_id": ids.get(message.get("tool_call_id", ""), "0" * 9)
-                }
+                called[given] = self._id(given, name, next(numbers)), name
+                calls.append(call | {"id": called[given][0]})
+            if message["role"] == "tool":
+                given = message.get("tool_call_id", "")
+                call_id, name = called.get(given) or (self._id(given, "", 0), "")
+                message = message | ({"tool_call_id": call_id} if call_id else {})
+                message = ({"name": name} if self.named_results else {}) | message
             yield message | {"tool_calls": calls} if calls else message
+
+    def _id(self, given: str, name: str, number: int) -> str:
+        if self.ids == "nine":
+            return sha256(given.encode()).hexdigest()[:9]
+        return f"functions.{name}:{number}" if self.ids == "named" else given
 
     def _adapt(self, message: Json) -> Json:
         message, calls = dict(message), message.get("tool_calls", [])
+        if calls and self.skips_calls:
+            raise ValueError("it would leave out their `tool_calls`, so write those as text")
         if calls and self.text_or_reasoning and message["content"]:
             message.pop("reasoning_content", None)
-        if reasoning := message.get("reasoning_content"):
-            message["reasoning"] = reasoning
+        if self.always_reasoning and message["role"] == "assistant":
+            message.setdefault("reasoning_content", "")
+        if "reasoning_content" in message:
+            message["reasoning"] = message["reasoning_content"]
         functions = [call["function"] for call in calls]
         if calls and self.writer:
             del message["tool_calls"]

@@ -25,7 +25,7 @@ from latentgate_models.text.outputs.formats.reply import ID, INDEX, ReplyFormat
 
 CALL = turn(ARGUMENTS)
 CALL_ID = CALL["tool_calls"][0]["id"]
-RESULT = {"role": "tool", "tool_call_id": CALL_ID, "name": FIRST, "content": "ResultZq"}
+RESULT = {"role": "tool", "tool_call_id": CALL_ID, "content": "ResultZq"}
 IDS: Any = ("given", "nine", "named")
 
 
@@ -38,9 +38,7 @@ class TemplateProbe:
         self, source: str, added: Collection[str], end_tokens: Collection[str], described: Json
     ) -> tuple[MessageStyle, ReplyFormat]:
         """`added` are the tokenizer's added tokens, and `described` its `response_template`."""
-        style = MessageStyle(content_parts=QUESTION not in self._whole(MessageStyle(), [USER]))
-        if style.content_parts and QUESTION not in self._whole(style, [USER]):
-            style = MessageStyle()
+        style = self._style_for_text()
         lists_tools = FIRST in self._whole(style, [USER])
         if own := self._style_for_calls(style):
             style = own
@@ -65,9 +63,21 @@ class TemplateProbe:
             detailed_tools=lists_tools and not self._whole(style, [USER], bare),
             example="" if lists_tools else self._example(style, reply, end_tokens),
         )
-        if RESULT["content"] not in self._reply(style, [USER, CALL, RESULT]):
-            style = replace(style, plain_results=True)
-        return style, reply
+        style = self._style_for_results(style)
+        return replace(style, skips_calls=not (own or style.writer)), reply
+
+    def _style_for_text(self) -> MessageStyle:
+        for always_reasoning, content_parts in product((False, True), repeat=2):
+            style = MessageStyle(content_parts, always_reasoning)
+            if TEXT in self._whole(style, [USER, turn(text=TEXT)], []).partition(QUESTION)[2]:
+                return style
+        return MessageStyle()
+
+    def _style_for_results(self, plain: MessageStyle) -> MessageStyle:
+        for style in plain, replace(plain, named_results=True):
+            if RESULT["content"] in self._reply(style, [USER, CALL, RESULT]):
+                return style
+        return replace(plain, plain_results=True)
 
     def _style_for_calls(self, plain: MessageStyle) -> MessageStyle | None:
         for text_arguments, ids in product((False, True), IDS):
@@ -108,7 +118,7 @@ class TemplateProbe:
         """What follows the question, with a placeholder for each call's id."""
         text = self._whole(style, messages, TOOLS, variables).partition(QUESTION)[2]
         if style.ids != "named":
-            adapted = replace(style, writer=None, one_call=False).adapt(messages, [])[0]
+            adapted = MessageStyle(ids=style.ids).adapt(messages, [])[0]
             for call in (call for message in adapted for call in message.get("tool_calls", [])):
                 text = text.replace(call["id"], ID).replace(call["id"][-9:], ID)
         return text

@@ -31,6 +31,12 @@ class OutputParser:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops, self._drop_space = StopMatcher(stops), drop_space
         self._document = ValueParser(JSON) if constraint.answer == "json" else None
+        # A marker that a stop string spells is left to it. Text that a grammar holds has no end.
+        self._text_ends = [
+            end
+            for end in reply.text_ends
+            if not constraint.answer and not any(end in stop for stop in stops)
+        ]
         self._triggers = reply.triggers(constraint.tools)
         self._starts: dict[str, Part] = {
             **dict.fromkeys([*self._triggers.first, *self._triggers.anywhere], "calls"),
@@ -85,7 +91,7 @@ class OutputParser:
             if not found:
                 return parts
             found = found.lstrip()
-            ends = [self._reply.reasoning_end] if self._part == "reasoning" else self._text_ends()
+            ends = [self._reply.reasoning_end] if self._part == "reasoning" else self._text_ends
             if not (end := next(filter(found.startswith, ends), "")):
                 return parts | {"calls": found}
             self._blanks = "\n" if self._constraint.answer else " \t\r\n"
@@ -117,11 +123,7 @@ class OutputParser:
         else:
             triggers = () if self._constraint.answer else self._triggers.anywhere
             padded = ["\n" * count + trigger for trigger in triggers for count in range(3)]
-            self._ends = StopMatcher([*self._text_ends(), *padded])
-
-    def _text_ends(self) -> Sequence[str]:
-        """Text that a grammar holds runs to the end of the reply, whatever it spells."""
-        return () if self._constraint.answer else self._reply.text_ends
+            self._ends = StopMatcher([*self._text_ends, *padded])
 
     def _begin_calls(self, parts: dict[Part, str], ended: bool) -> list[CallDelta]:
         if not self._constraint.begin_calls(parts["calls"]):

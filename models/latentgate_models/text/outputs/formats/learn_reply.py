@@ -17,6 +17,7 @@ from latentgate_models.text.outputs.formats.probes import (
     VALUE,
     NotUnderstoodError,
     Render,
+    after_common_start,
     between,
     common_prefix,
     common_suffix,
@@ -25,7 +26,11 @@ from latentgate_models.text.outputs.formats.probes import (
 from latentgate_models.text.outputs.formats.reply import TAG, ReplyFormat, ToolCallFormat
 
 # By default, and with each of the variables that templates use to switch reasoning on and off.
-SWITCHES: list[Json] = [{}, *({"enable_thinking": on, "thinking": on} for on in (True, False))]
+SWITCHES: list[Json] = [
+    {},
+    *({"enable_thinking": on, "thinking": on} for on in (True, False)),
+    {"reasoning_effort": "high"},
+]
 ARGUMENTS = {KEY: VALUE}
 
 
@@ -41,10 +46,14 @@ class _Learner:
         answered = render([USER, turn(text=TEXT)], {}).partition(TEXT)[0]
         # What precedes every reply. A switch that adds to the question itself is left out.
         self._prompts = [prompt for prompt in self._prompts if common_prefix(prompt, answered)]
-        self._base = common_prefix(answered, *self._prompts) if self._prompts else ""
+        rest = after_common_start(answered, *self._prompts) if self._prompts else answered
+        self._base = answered.removesuffix(rest)
         thinking = (s for s in SWITCHES if REASONING in self._reasoned(s))
         self._switch = next(thinking, {})
         self._ending = self._turn(turn(text=TEXT)).partition(TEXT)[2]
+        # Some templates print more after the last turn's end token, whatever the turn holds.
+        rest = self._ending.removeprefix(self._cut(self._ending))
+        self._after_turn = rest.removeprefix(next(filter(rest.startswith, end_tokens), ""))
 
     def learn(self, hint: tuple[str, str]) -> ReplyFormat:
         start, end = self._reasoning_markers() or hint
@@ -55,8 +64,8 @@ class _Learner:
             lead for lead in bare if lead not in ("", start) and not (end and end in lead)
         ]
         reply = ReplyFormat(start, end, tuple(dict.fromkeys(text_starts)))
+        tag = TAG.match(self._ending.lstrip())
         if reply.text_starts:
-            tag = TAG.match(self._ending.lstrip())
             ends = filter(None, [tag and tag[0], end if bare != leads else ""])
             trailer = self._cut(self._ending.lstrip()[tag.end() if tag else 0 :]).strip()
             reply = replace(
@@ -65,13 +74,17 @@ class _Learner:
                 header=header if bare != leads else "",
                 trailer=trailer,
             )
+        elif (
+            tag and self._cut(tag[0]) == tag[0]
+        ):  # the prompt opens the text, and the model ends it
+            reply = replace(reply, text_ends=(tag[0],))
         with suppress(NotUnderstoodError):
             reply = replace(reply, calls=self._calls(reply))
         return with_known_spellings(reply)
 
     def _turn(self, message: Json, switch: Json | None = None) -> str:
         text = self._render([USER, message], self._switch if switch is None else switch)
-        return text.removeprefix(common_prefix(text, self._base))
+        return after_common_start(text, self._base)
 
     def _reasoned(self, switch: Json) -> str:
         """Some templates keep reasoning only beside a call."""
@@ -85,7 +98,7 @@ class _Learner:
         gap = re.split(f"{TEXT}|{FIRST}", after)[0].strip()
         if not (end := tag[0] if (tag := TAG.match(gap)) else gap):
             return None
-        opened = [p.removeprefix(self._base) for p in self._prompts if end not in p]
+        opened = [after_common_start(p, self._base) for p in self._prompts if end not in p]
         starts = [before.rpartition(end)[2], *opened, *TAG.findall(self._base)[-1:]]
         return next(((start.strip(), end) for start in starts if start.strip()), None)
 
@@ -119,6 +132,7 @@ class _Learner:
 
     def _closing(self, text: str) -> str:
         """Without the end of the turn, for which the model writes an end token."""
+        text = text.removesuffix(self._after_turn)
         if (cut := self._cut(text)) != text:
             return cut
         return text.removesuffix(common_suffix(text, self._ending))

@@ -56,6 +56,14 @@ def common_prefix(*texts: str) -> str:
     return "".join(_common(map(pieces, texts)))
 
 
+def after_common_start(text: str, *others: str) -> str:
+    """What follows the start that it shares with `others`, where white space does not count."""
+    solid = ([piece for piece in pieces(each) if not piece.isspace()] for each in (text, *others))
+    for piece in _common(solid):
+        text = text.partition(piece)[2]
+    return text
+
+
 def common_suffix(*texts: str) -> str:
     return "".join(reversed(_common(pieces(text)[::-1] for text in texts)))
 

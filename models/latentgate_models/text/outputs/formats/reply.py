@@ -94,7 +94,8 @@ class ReplyFormat:
         start, end = self.reasoning_start, self.reasoning_end
         if start and ending.rstrip().endswith(start):
             return "reasoning"
-        return "answer" if end and not self.header and ending.rstrip().endswith(end) else "start"
+        closes = end and not self.header and end not in self.text_ends  # and only reasoning
+        return "answer" if closes and ending.rstrip().endswith(end) else "start"
 
     def triggers(self, names: Collection[str]) -> Triggers:
         """The shortest text that tells a call from every other part."""

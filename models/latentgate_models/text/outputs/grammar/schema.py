@@ -523,7 +523,8 @@ def _is_terminal(regex: str) -> bool:
 
 
 def _json(schema: Json) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
+    options = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
+    return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
 def _problem(rule: str) -> str:
