@@ -1,5 +1,6 @@
 """The text parts of `benchmarks.gpu`. Tokens are sampled at temperature 1, with no speculation."""
 
+import atexit
 import gc
 import shutil
 import time
@@ -163,6 +164,7 @@ def engine(bench: Bench, name: str) -> None:
     ours = start(bench, name, precision)
     check(ours, model, load, 0.5 if precision == "fp8" else 0.2)  # FP8 rounds activations too
     gc.freeze()  # as a worker does
+    atexit.register(gc.unfreeze)  # or Triton lists its objects as leaks
 
     def rate(work: Load, seeded: bool = False, rounds: int = 3) -> float:
         seconds = bench.seconds(lambda number: generate(ours, work, number, seeded), rounds)

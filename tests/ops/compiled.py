@@ -110,6 +110,8 @@ def invariant():
     attention(ops, 32, 8, 128, Attention(0.088), ALONE, MIXED, invariant=True)
     attention(ops, 64, 8, 64, Attention(0.125, 128, sinks=empty(64)), ALONE, invariant=True)
     attention(ops, 16, 4, 256, Attention(0.0625), ALONE, [40], invariant=True)  # Qwen3.5 9B
+    for each in False, True:
+        attention(ops, 8, 2, 512, Attention(1.0), [1, 40], invariant=each)  # Gemma 4
     for rows in TILES:
         ops.linear(empty(rows, 4096), (empty(6144, 4096), None), empty(rows, 6144))
     experts(ops, empty(32, 1024, 1024), empty(32, 1024, 512), 1, 1000)
@@ -125,7 +127,9 @@ def fp8_cache():
 def quantized():
     ops = backend()
     for name in FORMATS:
-        ops.embed([0], linear(ops, random_weight(name, 256, 4096), *TILES))
+        # These take the most shared memory.
+        rows = TILES if name in ("Q6_K", "Q8_0", "NVFP4", "FP8") else TILES[:1]
+        ops.embed([0], linear(ops, random_weight(name, 256, 4096), *rows))
     up, down = random_weight("MXFP4", 8, 256, 1024), random_weight("FP8", 8, 1024, 128)
     experts(ops, up, down, 1, 200)
 

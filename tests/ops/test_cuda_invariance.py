@@ -48,21 +48,21 @@ def test_a_rows_experts(ops):
 
 
 @pytest.mark.parametrize(
-    ("config", "fp8_cache"),
+    ("config", "fp8_cache", "head_dim"),
     [
-        (Attention(0.25, soft_cap=5.0), False),
-        (Attention(0.25, window=40, sinks=torch.tensor([-1.0, 3])), False),
-        (Attention(0.25, window=200, chunked=True), True),
+        (Attention(0.25, soft_cap=5.0, sinks=torch.tensor([-1.0, 3])), False, 16),
+        pytest.param(Attention(0.1, window=40), False, 130, marks=pytest.mark.slow),
+        pytest.param(Attention(0.25, window=200, chunked=True), True, 16, marks=pytest.mark.slow),
     ],
 )
-def test_a_tokens_attention_in_prefill_and_decode(name, config, fp8_cache):
+def test_a_tokens_attention_in_prefill_and_decode(name, config, fp8_cache, head_dim):
     ops, length = backends.make(name, fp8_cache=fp8_cache), 5000 if name == "gpu" else 330
-    q, k, v = (randn(length, heads, 16, ops=ops) for heads in (2, 1, 1))
+    q, k, v = (randn(length, heads, head_dim, ops=ops) for heads in (2, 1, 1))
 
     def attend(ops, *chunks):
         sinks = None if config.sinks is None else put(ops, config.sinks)
         table, out = list(range(length // ops.block_size + 1)), poisoned(ops, *q.shape)
-        cache = ops.kv_cache(1, len(table), 1, 16)[0]
+        cache = ops.kv_cache(1, len(table), 1, head_dim)[0]
         for start, end in zip([0, *chunks], [*chunks, length], strict=True):
             batch = ops.batch([Span([0] * (end - start), start, table, 0, invariant=True)])
             own = (put(ops, each[start:end]) for each in (q, k, v))
@@ -79,7 +79,7 @@ def test_a_tokens_attention_in_prefill_and_decode(name, config, fp8_cache):
 @pytest.mark.slow
 def test_the_self_check_passes_in_silence(name, caplog):
     ops = backends.make(name, checked=True, quantize="int4", fp8_cache=True)
-    for weight in random_weight("desc_act", 2, 70, 256), torch.randn(70, 256):
+    for weight in random_weight("desc_act", 2, 70, 256), torch.randn(1, 256):
         ops.pack(weight)
     assert len(ops._checked) == 2 and not caplog.records
 

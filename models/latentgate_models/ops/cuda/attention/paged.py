@@ -44,21 +44,25 @@ def attention(
     store_kv(k, v, kv_cache, plan.slots, columns)
     # Fetching two blocks ahead takes five stages, since a block's number is fetched first.
     stages = 5 if columns <= 128 else 1
-    fewest_rows = max(Q_TILE, group) if invariant else MIN_DOT
+    # With a wider head, a whole prefill tile would not fit in registers or shared memory.
+    prefill_tokens = Q_TILE if columns <= (128 if invariant else 256) else MIN_DOT
+    fewest_rows = max(prefill_tokens, group) if invariant else MIN_DOT
     options = {"launch_pdl": USE_PDL, "enable_fp_fusion": not invariant}
 
     def launch(tiles: Tensor, tokens: int, tile_heads: int, splits: int) -> None:
-        count = len(tiles) // 4
+        count, parts = len(tiles) // 4, Q_TILE // tokens if tokens > 1 else 1
         # [tiles, heads, splits, (values, then their weight)]
         shape = count, heads, splits, 2 * columns
         partial = q.new_empty(shape, dtype=torch.float32) if splits > 1 else None
-        _attend[count, heads // tile_heads, splits](
+        _attend[count * parts, heads // tile_heads, splits](
             *(q, kv_cache, out, partial, tiles, plan.block_tables, config.sinks, config.horizons),
             *(float(config.scale), *q.stride()[:2], *out.stride()[:2]),
             WINDOW=config.window or 0,
             CHUNKED=config.chunked,
             CAP=float(config.soft_cap or 0),
             INVARIANT=invariant,
+            PARTS=parts,
+            TOKENS=tokens,
             GROUP=group,
             TILE_HEADS=tile_heads,
             ROWS=triton.next_power_of_2(max(tokens * tile_heads, fewest_rows)),
@@ -82,7 +86,7 @@ def attention(
             splits = SEGMENTS.value if splits > 2 else 1
         launch(plan.decode_tiles, 1, group, splits if config.horizons is None else 1)
     if len(plan.prefill_tiles):
-        launch(plan.prefill_tiles, Q_TILE, 1, 1)
+        launch(plan.prefill_tiles, prefill_tokens, 1, 1)
 
 
 @triton.jit
@@ -104,6 +108,8 @@ def _attend(
     CHUNKED: tl.constexpr,
     CAP: tl.constexpr,
     INVARIANT: tl.constexpr,
+    PARTS: tl.constexpr,  # of a tile, each with TOKENS
+    TOKENS: tl.constexpr,
     GROUP: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -114,9 +120,13 @@ def _attend(
     STRIDE: tl.constexpr,
 ) -> None:
     """The tile's rows are its tokens, each with TILE_HEADS heads."""
-    tile, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    tile, split, splits = tl.program_id(0) // PARTS, tl.program_id(2), tl.num_programs(2)
     first_row, count = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1)
     start, table = tl.load(tiles + 4 * tile + 2), block_tables + tl.load(tiles + 4 * tile + 3)
+    if PARTS > 1:
+        skipped = tl.minimum(tl.program_id(0) % PARTS * TOKENS, count)
+        first_row, start = first_row + skipped, start + skipped
+        count = tl.minimum(count - skipped, TOKENS)
     pdl_wait()
     if count == 0:
         return
