@@ -5,7 +5,7 @@ from pathlib import Path
 from fastapi import APIRouter, HTTPException
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, HTMLResponse
-from fastapi_swagger import resources as swagger_ui
+from fastapi_swagger import resources as swagger_ui  # type: ignore[import-untyped]
 
 from latentgate.gateway.middleware.auth import ASSETS
 
