@@ -282,8 +282,8 @@ class InputProcessor:
                     0 if scored else None,
                     job.tenant,
                     job.id,
-                    keys,
-                    images.runs if images and images.bidirectional else (),
+                    prompt_keys=keys,
+                    bidirectional=images.runs if images and images.bidirectional else (),
                 ),
                 Sampler(
                     request.sampling,

@@ -69,14 +69,15 @@ class PagedNetwork(Network):
 
         def run(horizons: Tensor | None = None, **images: Any) -> Tensor:
             self._attention.begin(horizons)
+            makes_masks = not step.bound or horizons is not None
             with _SameRounding():
                 logits: Tensor = self._network(
                     input_ids=tokens[None],
                     position_ids=(batch.positions.long() if positions is None else positions)[
                         ..., None, :
                     ],
-                    # With no mask, the first pass would look for sequences in the positions.
-                    attention_mask=None if step.bound else torch.ones_like(tokens[None]),
+                    # With none, a pass that makes masks would look for sequences in the positions.
+                    attention_mask=torch.ones_like(tokens[None]) if makes_masks else None,
                     logits_to_keep=batch.outputs.long(),
                     use_cache=False,
                     **images,

@@ -1,14 +1,17 @@
 """A network's vision tower and projector, which run beside its steps, on another thread."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from latentgate_models import budget
 from latentgate_models.ops import Ops
@@ -18,6 +21,7 @@ from latentgate_models.text.models.layers.replace import text_modules
 from latentgate_models.text.models.transformers_loader import move_parameters, pack_linears
 
 IMPLEMENTATION = "latentgate_vision"
+FEWEST_PATCHES = 256  # of a tile that is worth a call of its own
 
 
 class ImageEncoder:
@@ -52,6 +56,8 @@ class ImageEncoder:
                 module.config._attn_implementation_internal = IMPLEMENTATION if ours else "sdpa"
             for layer in module if isinstance(module, nn.ModuleList) else ():
                 layer.register_forward_pre_hook(lambda *_: budget.check_cancelled())
+            if isinstance(module, GradientCheckpointingLayer) and isinstance(ops, CpuOps):
+                module.forward = partial(_tile_by_tile, module.forward)
 
     @torch.no_grad()
     def encode(self, inputs: Mapping[str, Any]) -> Any:
@@ -70,6 +76,17 @@ class ImageEncoder:
         if not isinstance(value, Tensor):
             return value
         return value.to(self._ops.device, self._ops.dtype if value.is_floating_point() else None)
+
+
+def _tile_by_tile(layer: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """A layer on [tiles, patches, width]. One tile's activations stay in the cache, and are small
+    enough for the allocator to reuse their pages."""
+    tensors = [x for x in tree_leaves((args, options)) if isinstance(x, Tensor)]
+    alone = args and len(tensors) == 1 and args[0] is tensors[0]
+    if not alone or args[0].ndim != 3 or args[0].shape[1] < FEWEST_PATCHES:
+        return layer(*args, **options)
+    results = [layer(tile.contiguous(), *args[1:], **options) for tile in args[0].split(1)]
+    return tree_map(lambda *same: None if same[0] is None else torch.cat(same), *results)
 
 
 def _attention(
