@@ -40,7 +40,7 @@ from latentgate_models.ops.rounding import Precision
 TASK_ROWS = 128  # of one task: they stay in the L2 cache while panels stream past
 PROGRAMS = 128  # recordings that are kept
 GAP = 64  # rows between two threads' scratch, or each one's prefetcher would take the other's lines
-NO_FLOATS, NO_INTS = np.empty(0, np.float32), np.empty(0, np.int32)
+NO_FLOATS = np.empty(0, np.float32)
 
 Rows = Tensor | np.ndarray
 
@@ -113,7 +113,7 @@ class CpuOps(CpuRecurrentOps):
             prefix = block_table[:KV_TILE_BLOCKS]
         hold = self._workspace.hold
         # Its length is no part of the shape, so kernels get all the buffer.
-        hold("block_tables", block_tables)
+        self._workspace.whole("block_tables", len(block_tables))[: len(block_tables)] = block_tables
         plan = Plan(
             hold("q_tiles", [*q_tiles, len(positions)]),
             hold("offsets", [*offsets, 0]),
@@ -142,7 +142,7 @@ class CpuOps(CpuRecurrentOps):
     def replay(self, key: Hashable, forward: Callable[[], None]) -> None:
         key = key, self._draft.active
         if not (program := self._programs.pop(key, None)):
-            program = self._recording = Program()
+            program = self._recording = Program(self._workspace.encoded)
             try:
                 forward()
             finally:
@@ -159,9 +159,9 @@ class CpuOps(CpuRecurrentOps):
         return table.columns(tokens)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        if x.ndim == 2:
-            x, out = x.unsqueeze(1), out.unsqueeze(1)
-        self._launch(rowwise.norm, x.shape[0], x, weight, eps, out)
+        self._launch(
+            rowwise.norm if x.ndim == 2 else rowwise.head_norm, x.shape[0], x, weight, eps, out
+        )
 
     def linear(self, x: Tensor, weight: Packed, out: Tensor, add: bool = False) -> None:
         narrow = out.shape[1] <= (self._pool.threads - 1) * PANEL  # then its rows are split instead
@@ -252,14 +252,17 @@ class CpuOps(CpuRecurrentOps):
                 mask = len(masks)
                 masks.append(params.allowed)
             integers.append((params.row, params.top_k, start, end, mask, 0))
-        table = np.array(integers, np.int32).reshape(-1, 6)
-        floats = np.array([(d.uniform, d.temperature, d.top_p, d.min_p) for d in rows], np.float32)
+        array, ints = self._workspace.array, partial(self._workspace.array, dtype=np.int32)
+        table, floats = ints("sampling", len(rows), 6), array("settings", len(rows), 4)
+        if rows:
+            table[:] = integers
+            floats[:] = [(row.uniform, row.temperature, row.top_p, row.min_p) for row in rows]
         joined: Any = map(np.concatenate, zip(*penalties, strict=True))
         self._launch(
             sampling.sample,
-            *(len(rows), logits, table, floats.reshape(-1, 4)),
-            *(joined if penalties else (NO_INTS, NO_FLOATS, NO_FLOATS)),
-            np.stack(masks) if masks else NO_INTS[None],
+            *(len(rows), logits, table, floats),
+            *(joined if penalties else (ints("no ints", 0), *[array("no floats", 0)] * 2)),
+            np.stack(masks) if masks else ints("no ints", 1, 0),
             self._vocabulary_rows(logits),
         )
         return table[:, 5].tolist()
@@ -267,9 +270,10 @@ class CpuOps(CpuRecurrentOps):
     def logprobs(
         self, logits: Tensor, rows: list[int], tokens: list[int], top: int
     ) -> list[Logprobs]:
-        ids = np.empty((len(rows), 1 + top), np.int32)
-        ids[:, 0], values = tokens, np.empty(ids.shape, np.float32)
-        arguments = logits, np.array(rows, np.int32), ids, values, self._vocabulary_rows(logits)
+        ids = self._workspace.array("likeliest", len(rows), 1 + top, dtype=np.int32)
+        ids[:, 0], values = tokens, self._workspace.array("logprobs", *ids.shape)
+        scored = self._workspace.hold("scored", rows)
+        arguments = logits, scored, ids, values, self._vocabulary_rows(logits)
         self._launch(sampling.logprobs, len(rows), *arguments)
         return [
             Logprobs(logprobs[0], list(zip(best[1:], logprobs[1:], strict=True)))
@@ -325,10 +329,10 @@ class CpuOps(CpuRecurrentOps):
     def _operands(self, rows: int, words: int, dtype: type) -> np.ndarray:
         """Room for a matmul's rows, and a margin that spreads them over the cache's sets."""
         name = f"operands of {dtype.__name__}"
-        return self._workspace.array(name, rows, words + LANES, dtype=dtype)[:, :words]
+        return self._workspace.array(name, rows, words, dtype=dtype, gap=LANES)
 
     def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Argument) -> None:
-        program = self._recording or Program()
+        program = self._recording or Program(self._workspace.encoded)
         program.add(kernel, tasks, *arguments)
         if not self._recording:
             self._pool.run(program)

@@ -66,9 +66,12 @@ class Packed(NamedTuple):
 
     def columns(self, chosen: list[int]) -> Tensor:
         """The first expert's, in float32: [chosen, depth]."""
-        wanted, rows = np.array(chosen, np.int64), torch.empty(len(chosen), self.depth)
-        if not all(0 <= column < self.parts[-1].columns.stop for column in chosen):
+        wanted, count = np.array(chosen, np.int64), self.parts[-1].columns.stop
+        if not all(0 <= column < count for column in chosen):
             raise IndexError("the table has no such token")
+        if len(self.parts) == 1 and chosen:
+            return self.parts[0].read(0, wanted, self.depth).contiguous()
+        rows = torch.empty(len(chosen), self.depth)
         for part in self.parts:
             own = (part.columns.start <= wanted) & (wanted < part.columns.stop)
             if own.any():

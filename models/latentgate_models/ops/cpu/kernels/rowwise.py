@@ -7,6 +7,7 @@ from latentgate_models.ops.cpu.vector import (
     Array,
     exp,
     fma,
+    helper,
     load,
     scale,
     splat,
@@ -16,14 +17,21 @@ from latentgate_models.ops.cpu.vector import (
 
 
 def norm(row: int, _: int, x: Array, weight: Array, eps: float, out: Array) -> None:
+    source, target, squares = x[row], out[row], splat(0)
+    for i in range(0, len(source), LANES):
+        value = load(source, i, 0)
+        squares = fma(value, value, squares)
+    factor = 1 / np.sqrt(total(squares) / len(source) + eps)
+    for i in range(0, len(source), LANES):
+        store(target, i, load(source, i, 0) * factor * load(weight, i, 0))
+
+
+_norm = helper(norm)
+
+
+def head_norm(row: int, thread: int, x: Array, weight: Array, eps: float, out: Array) -> None:
     for head in range(x.shape[1]):
-        source, target, squares = x[row, head], out[row, head], splat(0)
-        for i in range(0, len(source), LANES):
-            value = load(source, i, 0)
-            squares = fma(value, value, squares)
-        factor = 1 / np.sqrt(total(squares) / len(source) + eps)
-        for i in range(0, len(source), LANES):
-            store(target, i, load(source, i, 0) * factor * load(weight, i, 0))
+        _norm(head, thread, x[row], weight, eps, out[row])
 
 
 def swiglu(row: int, _: int, gate_up: Array, out: Array) -> None:

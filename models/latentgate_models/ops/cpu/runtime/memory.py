@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 import numpy as np
@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from latentgate_models.cgroup import available_memory
+from latentgate_models.ops.cpu.runtime.compiler import encode
+from latentgate_models.ops.cpu.runtime.program import Encodings
 
 CHUNK = 64 << 20
+VIEWS = 4096  # that a workspace keeps
 
 
 class Arena:
@@ -44,20 +47,34 @@ class Workspace:
     def __init__(self, moved: Callable[[], None]) -> None:
         self._moved = moved
         self._buffers: dict[str, np.ndarray] = {}
+        # Making a view and encoding it takes longer than a small kernel, so both are kept.
+        self._views: dict[Hashable, np.ndarray] = {}
+        self.encoded: Encodings = {}
 
     def whole(self, name: str, size: int, dtype: type = np.int32) -> np.ndarray:
         """At least `size` elements, starting on a cache line."""
         if name not in self._buffers or len(self._buffers[name]) < size:
             buffer = torch.zeros(max(2 * size, 4096), dtype=torch.int32).numpy()
             self._buffers[name] = buffer.view(dtype)
+            self._forget_views()
             self._moved()
         return self._buffers[name]
 
-    def array(self, name: str, *shape: int, dtype: type = np.float32) -> np.ndarray:
-        size = math.prod(shape)
-        return self.whole(name, size, dtype)[:size].reshape(shape)
+    def array(self, name: str, *shape: int, dtype: type = np.float32, gap: int = 0) -> np.ndarray:
+        """With `gap` unused elements after each row."""
+        if (view := self._views.get(key := (name, shape, gap))) is None:
+            size = math.prod(spaced := (*shape[:-1], shape[-1] + gap))
+            view = self.whole(name, size, dtype)[:size].reshape(spaced)[..., : shape[-1]]
+            if len(self._views) == VIEWS:
+                self._forget_views()
+            self._views[key], self.encoded[id(view)] = view, (*encode(view), view)
+        return view
 
     def hold(self, name: str, values: list[int]) -> np.ndarray:
-        array = self.whole(name, len(values))[: len(values)]
+        array = self.array(name, len(values), dtype=np.int32)
         array[:] = values
         return array
+
+    def _forget_views(self) -> None:
+        self._views.clear()
+        self.encoded.clear()

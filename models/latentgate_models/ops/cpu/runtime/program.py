@@ -7,21 +7,24 @@ import numpy as np
 
 from latentgate_models.ops.cpu.runtime.compiler import Argument, compiled, encode
 
+Encodings = dict[int, Any]  # by an argument's id, with the argument, which keeps its memory ours
+
 
 class Program:
     """Kernel calls in order, each with a number of tasks that may run side by side."""
 
-    def __init__(self) -> None:
+    def __init__(self, shared: Encodings | None = None) -> None:
+        self._shared = shared or {}
         self._calls: list[int] = []
         self._words: list[int] = []
-        self._encoded: dict[int, Any] = {}  # by id; holding an argument keeps its memory ours
+        self._encoded: Encodings = {}
         self._table: np.ndarray | None = None
 
     def add(self, kernel: Callable[..., None], tasks: int, *arguments: Argument) -> None:
         kinds, offset = [], len(self._words)
         for argument in arguments:
-            if not (known := self._encoded.get(id(argument))):
-                known = self._encoded[id(argument)] = (*encode(argument), argument)
+            if not (known := self._encoded.get(key := id(argument))):
+                known = self._encoded[key] = self._shared.get(key) or (*encode(argument), argument)
             kinds.append(known[0])
             self._words += known[1]
         self._calls += compiled(kernel, tuple(kinds)).address, tasks, offset
