@@ -176,6 +176,11 @@ def test_sd3_without_t5_reads_chunks_too(family):
     assert distance(draw(engine, "".join(chunks), **both), theirs) <= 1
 
 
+def test_a_long_prompt_counts_towards_its_tenants_share(family):
+    short, long = (family("sd3").engine.prepare(job("a " * n), []).pixels for n in (75, 175))
+    assert (short, long) == (32 * 32, 32 * 32 + 100 * 4 * 4)
+
+
 def test_flow_matching_heun(family):
     def build():
         scheduler = d.FlowMatchHeunDiscreteScheduler(shift=3.0)

@@ -83,7 +83,11 @@ class Components:
         return [network for name, network in self.networks.items() if name.startswith(ENCODERS)]
 
     def has(self, name: str) -> bool:
-        return self.index.get(name, [None])[0] is not None
+        """The index holds the pipeline's other arguments too."""
+        match self.index.get(name):
+            case [str(), str()]:
+                return True
+        return False
 
     def same(self, name: str, other: str) -> bool:
         """Whether the component `other` has a copy of each file of the component `name`."""

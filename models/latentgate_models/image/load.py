@@ -145,4 +145,5 @@ def _dry_run(family: Family) -> None:
     shape = family.autoencoder.shape(family.sizes.smallest)
     x = torch.zeros(1, *shape, device=family.device, dtype=family.dtype)
     one = torch.ones(1, device=family.device)
-    family.autoencoder.decode(family.predict(x, one, family.unconditional(), one).float())
+    condition = family.join([family.unconditional()])
+    family.autoencoder.decode(family.predict(x, one, condition, one).float())

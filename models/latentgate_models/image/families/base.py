@@ -91,6 +91,12 @@ class Family(ABC):
         length = max(condition[0].shape[1], uncond[0].shape[1]) if self.chunked else 0
         return self._lengthened(condition, length), self._lengthened(uncond, length)
 
+    def chunk_pixels(self, tokens: int) -> int:
+        """What a prompt's chunks beyond the first add to a pass, as the area of as many patches."""
+        if not self.chunked:
+            return 0
+        return max(tokens - self.text_encoders[0].length, 0) * self.sizes.multiple**2
+
     def _lengthened(self, condition: Condition, length: int) -> Condition:
         if not length or (missing := length - condition[0].shape[1]) == 0:
             return condition
@@ -104,6 +110,7 @@ class Family(ABC):
         return tuple(part.shape for part in condition[self.padded :])
 
     def join(self, conditions: Sequence[Condition]) -> Condition:
+        """What `predict` takes. It runs just before, with the same adapters."""
         return tuple(
             pad_sequence([part[0] for part in parts], True) if i < self.padded else torch.cat(parts)
             for i, parts in enumerate(zip(*conditions, strict=True))

@@ -1,5 +1,6 @@
 """Z-Image: one stream of text and image tokens, with Qwen3 as the encoder."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -7,6 +8,7 @@ import diffusers
 import torch
 import transformers
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from latentgate_models.image.components import Components
 from latentgate_models.image.families.base import Condition, FlowFamily, square, unpadded
@@ -36,7 +38,7 @@ class ZImage(FlowFamily):
         self.sizes = Sizes(square(min(NATIVE, positions * patch)), patch, positions * patch)
         flow = read_flow(components.scheduler())
         self.schedule = replace(flow, last=None)
-        self._fused = None
+        self._fused, self._refined = None, WeakIdKeyDictionary()
         if self.device.type == "cpu" and self.network.config.qk_norm:
             self._fused = FusedZImage(self.network, self.network.dim)
 
@@ -45,6 +47,15 @@ class ZImage(FlowFamily):
         tokens = qwen.tokenize(prompt, padding=False)  # it is causal, so padding changes nothing
         outputs = qwen.network(tokens.input_ids, output_hidden_states=True, use_cache=False)
         return outputs.hidden_states[-2], tokens.attention_mask
+
+    def join(self, conditions: Sequence[Condition]) -> Condition:
+        if not self._fused:
+            return super().join(conditions)
+        for prompt_embeds, _ in conditions:
+            if prompt_embeds not in self._refined:
+                text = self._fused.refine(prompt_embeds[0])[None]
+                self._refined[prompt_embeds] = text, torch.ones(text.shape[:2], dtype=torch.bool)
+        return super().join([self._refined[prompt_embeds] for prompt_embeds, _ in conditions])
 
     def predict(self, x: Tensor, timestep: Tensor, condition: Condition, scale: Tensor) -> Tensor:
         # Its time runs from noise to the image, the other way from the schedule's.

@@ -15,6 +15,14 @@ PATCH = "2-1"  # its side, and its frames
 
 
 class FusedZImage(FusedTransformer):
+    """Its prompts are what `refine` returns."""
+
+    def refine(self, prompt_embeds: Tensor) -> Tensor:
+        """The layers that see only the text, and so need not run at each step."""
+        net = self._network
+        text = self._text([_padded(net.cap_embedder(prompt_embeds), net.cap_pad_token)])
+        return self._blocks(net.context_refiner, text, torch.empty(1, 0), len(text.x))
+
     def _forward(
         self,
         patches: Tensor,
@@ -24,28 +32,26 @@ class FusedZImage(FusedTransformer):
     ) -> Tensor:
         net, (passes, tokens, _) = self._network, patches.shape
         temb = net.t_embedder(time * net.t_scale)
-        # Positions are (place in the text, row, column). An image comes after its text.
-        embeds = net.cap_embedder(torch.cat([*prompts])).split([*map(len, prompts)])
-        texts = [_padded(each, net.cap_pad_token) for each in embeds]
-        text = self._stream(
-            texts, [F.pad(torch.arange(len(t))[:, None] + 1, (0, 2)) for t in texts]
-        )
         images = [_padded(each, net.x_pad_token) for each in net.all_x_embedder[PATCH](patches)]
+        # Positions are (place in the text, row, column). An image comes after its text.
         grid = torch.cartesian_prod(*map(torch.arange, grids[0]))
-        places = [_padded(F.pad(grid, (1, 0), value=len(t) + 1), grid.new_zeros(3)) for t in texts]
-        image = self._stream(images, places)
-        self._blocks(net.noise_refiner, image, temb)
-        self._blocks(net.context_refiner, text, temb)
-        both = Stream(*map(torch.cat, zip(image, text, strict=True)))
-        self._blocks(net.layers, both, temb)
-        x = both.x[: len(image.x)].unflatten(0, (passes, -1))[:, :tokens]
-        return net.all_final_layer[PATCH](x, c=temb)
+        grids_after = (F.pad(grid, (1, 0), value=len(prompt) + 1) for prompt in prompts)
+        image = self._stream(images, [_padded(each, grid.new_zeros(3)) for each in grids_after])
+        self._blocks(net.noise_refiner, image, temb, len(image.x))
+        both = Stream(*map(torch.cat, zip(image, self._text(prompts), strict=True)))
+        x = self._blocks(net.layers, both, temb, len(image.x))
+        return net.all_final_layer[PATCH](x.unflatten(0, (passes, -1))[:, :tokens], c=temb)
+
+    def _text(self, prompts: Sequence[Tensor]) -> Stream:
+        places = [F.pad(torch.arange(len(prompt))[:, None] + 1, (0, 2)) for prompt in prompts]
+        return self._stream([*prompts], places)
 
     def _stream(self, tokens: list[Tensor], positions: list[Tensor]) -> Stream:
         rope = self._network.rope_embedder(torch.cat(positions))
         return Stream(torch.cat(tokens), owners([*map(len, tokens)]), rope)
 
-    def _blocks(self, blocks: Sequence[Any], stream: Stream, temb: Tensor) -> None:
+    def _blocks(self, blocks: Sequence[Any], stream: Stream, temb: Tensor, wanted: int) -> Tensor:
+        """Works in place. Returns the first `wanted` rows."""
         ops, (x, owner, rope), layout = self._ops, stream, Layout(stream.owners)
         for block in blocks:
             a, mlp, eps = block.attention, block.feed_forward, block.ffn_norm1.eps
@@ -57,10 +63,14 @@ class FusedZImage(FusedTransformer):
                 gains[:, 1::2] *= modulation[:, 1::2].tanh()
             normed = ops.rms_norm(x, eps, owner, gains[:, 0])
             qkv = project(normed, (a.to_q, a.to_k, a.to_v), (a.norm_q, a.norm_k), rope)
-            ops.add_normed(a.to_out[0](*ops.attend([qkv], layout)), eps, owner, gains[:, 1], x)
+            (mixed,) = ops.attend([qkv], layout)
+            if block is blocks[-1]:
+                x, mixed = x[:wanted], mixed[:wanted]
+            ops.add_normed(a.to_out[0](mixed), eps, owner, gains[:, 1], x)
             normed = ops.rms_norm(x, eps, owner, gains[:, 2])
             change = mlp.w2(ops.gated(mlp.w1(normed), mlp.w3(normed)))
             ops.add_normed(change, eps, owner, gains[:, 3], x)
+        return x[:wanted]
 
 
 def _padded(tokens: Tensor, pad_token: Tensor) -> Tensor:

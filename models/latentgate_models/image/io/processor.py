@@ -37,7 +37,7 @@ class PreparedRequest:
     settings: Settings
     tokens: int  # of each image
     reference_tokens: int
-    pixels: int  # that a pass attends to: an image's and its references'
+    pixels: int  # that a pass attends to: an image's, its references' and a long prompt's
     timesteps: Timesteps
     prompt: TruncatedPrompt
     negative_prompt: TruncatedPrompt | None
@@ -146,6 +146,8 @@ class InputProcessor:
             with self._lock:
                 self._adapters.encoders.select(())
                 target = self._clip_guidance.target(prompt.kept)
+        sizes = settings.size, *(each.image.size for each in references)
+        longest = max(prompt.input_tokens, negative.input_tokens if negative else 0)
         return PreparedRequest(
             job=job,
             request=request,
@@ -153,7 +155,7 @@ class InputProcessor:
             settings=settings,
             tokens=family.tokens(settings.size),
             reference_tokens=sum(family.tokens(each.image.size) for each in references),
-            pixels=sum(map(math.prod, [settings.size, *(each.image.size for each in references)])),
+            pixels=sum(map(math.prod, sizes)) + family.chunk_pixels(longest),
             timesteps=timesteps,
             prompt=prompt,
             negative_prompt=negative,
