@@ -104,13 +104,11 @@ def test_a_cancel_ends_a_schemas_compile():
 
 
 @pytest.mark.parametrize(("ms", "masks"), [(4.9, 9000), (5.1, 5000), (50, 11)])
-def test_slow_masks_end_their_job(monkeypatch, ms, masks):
-    monkeypatch.setattr(mask_budget, "thread_time", itertools.count(0, ms / 1000).__next__)
+def test_slow_masks_end_their_job(ms, masks):
     limit, done = mask_budget.MaskBudget(49152), 0
     try:
         while done < 9000:
-            with limit.one_mask("tools"):
-                pass
+            limit.spend(ms / 1000, "tools")
             done += 1
     except RequestError as error:
         assert "5 ms" in str(error)

@@ -1,7 +1,7 @@
 """Streams a value that is written in a model's notation as JSON text."""
 
-import json
 import re
+from json.encoder import encode_basestring
 from typing import NamedTuple
 
 from latentgate_models.text.outputs.formats.reply import CONSTANTS, ESCAPING_QUOTES, Notation
@@ -21,7 +21,7 @@ class OpenKey(NamedTuple):
 
 
 def _escaped(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)[1:-1]
+    return encode_basestring(text)[1:-1]
 
 
 class StringParser:
@@ -38,6 +38,9 @@ class StringParser:
             text, found = self._ends.feed(text)
             return _escaped(text), found and found.lstrip().removeprefix(self._end.lstrip())
         text, self._held, inner, at = self._held + text, "", "", 0
+        if "\\" not in text:  # as in most tokens
+            inner, ended, rest = text.partition(self._end)
+            return _escaped(inner), rest if ended else None
         while at < len(text):
             if text[at] == self._end:
                 return inner, text[at + 1 :]
@@ -69,8 +72,9 @@ class ValueParser:
         written = ""
         while self._unread and (more := self._next()) is not None:
             written += more
-            in_number = _NUMBER.fullmatch(more) and (more or not self._unread)
-            if self._begun and not (self._open or self._string or in_number):
+            if self._open or self._string or not self._begun:
+                continue
+            if not (_NUMBER.fullmatch(more) and (more or not self._unread)):
                 return written, self._unread
         return written, None
 
@@ -94,7 +98,7 @@ class ValueParser:
             return self._take(_NUMBER.match(text)[0])  # type: ignore[index]
         if text[0].isspace():
             return self._take(text[0]) and ""
-        for word in (*self._notation.quotes, *_WORDS):
+        for word in () if text[0] in "{}[],:" else (*self._notation.quotes, *_WORDS):
             if text.startswith(word):
                 self._take(word)
                 if word not in _WORDS:

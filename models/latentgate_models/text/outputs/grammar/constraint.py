@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from time import thread_time
 from typing import Literal
 
 import numpy as np
@@ -63,15 +64,21 @@ class Constraint:
         """`pending` is the start of a character, which `key` does not hold yet."""
         if not self.matcher:
             return None
-        with self.budget.one_mask(self.field):
-            mask = np.frombuffer(self.matcher.compute_bitmask(), np.int32)
-            _check(self.matcher, self.field)
-            if not key:
-                return mask
-            repeats = unique_keys.forbidden(
-                self.vocabulary, key, pending, self.untracked_keys, self._admits
-            )
-            tokens = np.fromiter(repeats, np.int32)
+        began = thread_time()
+        mask = np.frombuffer(self.matcher.compute_bitmask(), np.int32)
+        _check(self.matcher, self.field)
+        if key:
+            mask = self._without_repeats(mask, key, pending)
+        self.budget.spend(thread_time() - began, self.field)
+        return mask
+
+    def _without_repeats(self, mask: np.ndarray, key: OpenKey, pending: bytes) -> np.ndarray:
+        repeats = unique_keys.forbidden(
+            self.vocabulary, key, pending, self.untracked_keys, self._admits
+        )
+        if not (listed := [token for token in repeats if mask[token >> 5] >> (token & 31) & 1]):
+            return mask
+        tokens = np.array(listed, np.int32)
         mask = mask.copy()
         np.bitwise_and.at(mask, tokens >> 5, ~(1 << (tokens & 31)))
         if not mask.any():

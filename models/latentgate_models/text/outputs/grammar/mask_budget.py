@@ -1,9 +1,5 @@
 """Limits the time of one job's token masks, which every other job in the batch waits for."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from time import thread_time
-
 from latentgate_models.contract import RequestError
 
 SECONDS_PER_TOKEN = 100e-9  # of the vocabulary, for each mask; about ten walks of its trie
@@ -18,11 +14,9 @@ class MaskBudget:
         self._per_mask = max(SECONDS_PER_TOKEN * vocabulary_size, MIN_SECONDS)
         self._left = BURST
 
-    @contextmanager
-    def one_mask(self, field: str) -> Iterator[None]:
-        began = thread_time()
-        yield
-        self._left = min(self._left + self._per_mask, BURST) - (thread_time() - began)
+    def spend(self, seconds: float, field: str) -> None:
+        """Call it once for each mask."""
+        self._left = min(self._left + self._per_mask, BURST) - seconds
         if self._left < 0:
             raise RequestError(
                 f"Enforcing the schema in `{field}` takes over the limit of "
