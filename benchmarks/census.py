@@ -73,7 +73,8 @@ FIELDS: dict[str, dict[str, Any]] = {
 
 def small_config(family: str) -> Any:
     config = AutoConfig.for_model(family)
-    text, wanted = config.get_text_config(), {"num_hidden_layers": LAYERS, "is_decoder": True}
+    text = config.get_text_config()
+    wanted = {"num_hidden_layers": LAYERS, "decoder_layers": LAYERS, "is_decoder": True}
     options = {name: value for name, value in wanted.items() if hasattr(text, name)}
     options |= FIELDS.get(family, {})
     if text is not config:

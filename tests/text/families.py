@@ -124,5 +124,6 @@ PER_SEQUENCE = {
     "bloom": ({}, "per-sequence"),
     "xglm in bf16": ({"ffn_dim": 72, "dtype": torch.bfloat16}, "per-sequence"),
     "falcon_mamba": ({}, "per-sequence, with whole prompts"),
+    "recurrent_gemma": ({"attention_window_size": 21}, "per-sequence, with whole prompts"),
     "openai-gpt": ({}, "per-sequence, with no cache"),
 }

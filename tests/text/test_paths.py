@@ -204,6 +204,11 @@ def test_the_check_reaches_past_a_real_chunk_size(monkeypatch):
     assert check.check(config).path == "per-sequence"
 
 
+def test_the_check_sees_a_state_that_is_lost_between_chunks():
+    config = AutoConfig.for_model("mamba", num_hidden_layers=2)
+    assert check.check(config).path == "per-sequence, with whole prompts"
+
+
 def _unchunked(*fields):
     return Attention(*fields[:-1])
 

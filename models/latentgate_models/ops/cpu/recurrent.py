@@ -8,7 +8,7 @@ from torch import Tensor
 
 from latentgate_models.ops import Span
 from latentgate_models.ops.cpu.kernels import recurrent
-from latentgate_models.ops.cpu.kernels.recurrent import CHANNELS, RUN
+from latentgate_models.ops.cpu.kernels.recurrent import CHANNELS, RUN, STRIP
 from latentgate_models.ops.cpu.runtime.memory import Arena, Workspace
 from latentgate_models.ops.cpu.runtime.thread_pool import ThreadPool
 from latentgate_models.ops.recurrent import (
@@ -71,7 +71,8 @@ class CpuRecurrentOps:
         assert states.shape[1:] == shape, "kernels check no bounds"
         scratch = self._workspace.array("scan", self._pool.threads, RUN, 4, key_dim)
         skip = NO_SKIP if skip is None else skip
-        arguments = q, k, v, log_decay, gain, delta, skip, states, *plan, out, scratch
+        strips = states.view(len(states), heads, -1, key_dim, STRIP)  # each is contiguous
+        arguments = q, k, v, log_decay, gain, delta, skip, strips, *plan, out, scratch
         self._launch(recurrent.scan, len(plan.spans) * heads, *arguments)
 
     def gated_norm(self, x: Tensor, gate: Tensor, config: GatedNorm, out: Tensor) -> None:

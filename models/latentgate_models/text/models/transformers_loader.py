@@ -1,8 +1,11 @@
 """Loads one of transformers' own networks, with its linear layers on our operations."""
 
+import copy
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
@@ -51,10 +54,18 @@ def widen_buffers(network: Any, ops: Ops) -> None:
     Constants such as Gemma's embedding scale are not stored, but computed at the checkpoint's
     precision. transformers computes them again, and leaves what it loaded alone.
     """
-    for module in network.modules():
+
+    @cache
+    def wide_network() -> Any:  # some constants are narrow whatever the network's precision
+        with torch.device("meta"):
+            return type(network)._from_config(copy.deepcopy(network.config), dtype=ops.dtype)
+
+    for path, module in network.named_modules():
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.is_floating_point() and buffer.itemsize < ops.dtype.itemsize:
                 buffer.data = buffer.to(ops.dtype)
-                if name in module._non_persistent_buffers_set:
+                if name not in module._non_persistent_buffers_set:
+                    continue
+                if getattr(wide_network().get_submodule(path), name).dtype == ops.dtype:
                     module._is_hf_initialized = buffer._is_hf_initialized = False
     network.initialize_weights()

@@ -1,7 +1,7 @@
 """Recurrent layers. They go token by token, so the bits are the same wherever a span is cut.
 
-The scan keeps one tile of a head's state in the L1 cache for a run of tokens. Each token is one
-pass over the tile, which updates it, reads it with the query, and reads it with the next key.
+The scan keeps one strip of a head's state in the L1 cache for a run of tokens. Each token is one
+pass over the strip, which updates it, reads it with the query, and reads it with the next key.
 """
 
 from typing import Any
@@ -28,11 +28,11 @@ from latentgate_models.ops.cpu.vector import (
     total,
     two_vectors,
 )
-from latentgate_models.ops.recurrent import L2_EPS, STATE_TILE
+from latentgate_models.ops.recurrent import L2_EPS
 
 CHANNELS = 1024  # in one task of a convolution
 RUN = 32  # tokens whose queries and keys are prepared at once
-STRIP = 4 * LANES  # columns of a tile in one pass: their sums fill the pipelines, and the registers
+STRIP = 2 * LANES  # columns of a state in one pass: their sums fit in 16 registers
 QUERY, KEY, DECAY, DECAYED_KEY = range(4)  # a token's rows in the scratch
 
 
@@ -131,7 +131,7 @@ def scan(
     gain: Array,
     delta: int,
     skip: Array,  # or empty
-    states: Array,  # [slots, heads, tiles, key_dim, STATE_TILE]
+    states: Array,  # [slots, heads, strips, key_dim, STRIP]
     spans: Array,
     saves: Array,
     out: Array,
@@ -143,9 +143,9 @@ def scan(
     for save in range(spans[span, 2], spans[span, 3]):
         end, slot = saves[save, 0], saves[save, 1]
         if source < 0:
-            for tile in range(states.shape[2]):
+            for strip in range(states.shape[2]):
                 for i in range(states.shape[3]):
-                    _clear(states[slot, head, tile, i])
+                    _clear(states[slot, head, strip, i])
             source = slot
         for start in range(first, end, RUN):
             rows = slice(start, min(start + RUN, end))
@@ -154,10 +154,8 @@ def scan(
                 _prepare(
                     q[row, group], k[row, group], log_decay[row, head], delta, tokens[row - start]
                 )
-            for column in range(0, v.shape[2], STRIP):
-                tile, within = divmod(column, STATE_TILE)
-                before = states[source, head, tile, :, within:]
-                after = states[slot, head, tile, :, within:]
+            for strip, column in enumerate(range(0, v.shape[2], STRIP)):
+                before, after = states[source, head, strip], states[slot, head, strip]
                 values, results = v[rows, head, column:], out[rows, head, column:]
                 _scan_strip(
                     tokens, values, gain[rows, head], delta, own_skip, before, after, results
@@ -203,31 +201,28 @@ def _prefetch_strip(_: Any, address: Any) -> Any:
     return types.void(types.intp), generate
 
 
-Strip = tuple[Vector, Vector, Vector, Vector]
+Strip = tuple[Vector, Vector]
 
 
 @helper
 def _load_strip(line: Array) -> Strip:
-    left, right = two_vectors(line, 0), two_vectors(line, 2 * LANES)
-    return load(left, 0, 0), load(left, LANES, 0), load(right, 0, 0), load(right, LANES, 0)
+    return load(line, 0, 0), load(line, LANES, 0)
 
 
 @helper
-def _store_strip(left: Array, right: Array, x: Strip) -> None:
-    store(left, 0, x[0])
-    store(left, LANES, x[1])
-    store(right, 0, x[2])
-    store(right, LANES, x[3])
+def _store_strip(line: Array, x: Strip) -> None:
+    store(line, 0, x[0])
+    store(line, LANES, x[1])
 
 
 @helper
 def _times(a: float, x: Strip) -> Strip:
-    return a * x[0], a * x[1], a * x[2], a * x[3]
+    return a * x[0], a * x[1]
 
 
 @helper
 def _add_times(a: float, x: Strip, y: Strip) -> Strip:
-    return fma(a, x[0], y[0]), fma(a, x[1], y[1]), fma(a, x[2], y[2]), fma(a, x[3], y[3])
+    return fma(a, x[0], y[0]), fma(a, x[1], y[1])
 
 
 @helper
@@ -241,31 +236,26 @@ def _scan_strip(
     after: Array,
     out: Array,
 ) -> None:
-    zeros = splat(0), splat(0), splat(0), splat(0)
+    zeros = splat(0), splat(0)
     predicted = zeros  # Sᵀk
-    if delta:
-        for i in range(len(before)):
-            predicted = _add_times(tokens[0, DECAYED_KEY, i], _load_strip(before[i]), predicted)
-    # One token alone is bound by memory, so its pass fetches the next tile.
-    ahead = np.int64(before.ctypes.data) + len(before) * 4 * STATE_TILE
+    # The first pass is bound by memory, so it fetches the next strip.
+    ahead = np.int64(before.ctypes.data) + len(before) * 4 * STRIP
+    for i in range(len(before)):
+        _prefetch_strip(ahead + i * 4 * STRIP)
+        if delta:
+            line = _load_strip(two_vectors(before[i], 0))
+            predicted = _add_times(tokens[0, DECAYED_KEY, i], line, predicted)
     for t in range(len(tokens)):
-        token, following, row = tokens[t], tokens[min(t + 1, len(tokens) - 1), DECAYED_KEY], v[t]
-        values = (
-            load(row, 0, 0),
-            load(row, LANES, 0),
-            load(row, 2 * LANES, 0),
-            load(row, 3 * LANES, 0),
-        )
+        token, following = tokens[t], tokens[min(t + 1, len(tokens) - 1), DECAYED_KEY]
+        values = _load_strip(v[t])
         update = _times(gain[t], _add_times(-1.0, predicted, values))
         result, predicted = _times(skip, values), zeros
         for i in range(len(before)):
-            if len(tokens) == 1:
-                _prefetch_strip(ahead + i * 4 * STATE_TILE)
-            line = _times(token[DECAY, i], _load_strip(before[i]))
+            line = _times(token[DECAY, i], _load_strip(two_vectors(before[i], 0)))
             line = _add_times(token[KEY, i], update, line)
             result = _add_times(token[QUERY, i], line, result)
             if delta:
                 predicted = _add_times(following[i], line, predicted)
-            _store_strip(two_vectors(after[i], 0), two_vectors(after[i], 2 * LANES), line)
-        _store_strip(out[t], out[t, 2 * LANES :], result)
+            _store_strip(two_vectors(after[i], 0), line)
+        _store_strip(out[t], result)
         before = after

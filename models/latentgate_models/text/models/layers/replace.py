@@ -68,6 +68,7 @@ class _Packer:
     def __init__(self, network: Any, step: Step, adapters: Mapping[str, Adapter]) -> None:
         self._step, self._ops, self._adapters = step, step.ops, adapters
         self._input = network.get_input_embeddings()
+        self._head = network.get_output_embeddings()
         self._table = getattr(self._input, "weight", None)
         self._packed_table: PackedWeight | None = None  # a tied head shares it
 
@@ -77,7 +78,7 @@ class _Packer:
             return None
         if kind in ("Linear", "FalconLinear", "Conv1D"):
             return self._linear(name, weight.T if type(module) is Conv1D else weight, module.bias)
-        if module is self._input:
+        if module in (self._input, self._head):
             _set_weight(module, self._weight(weight))
         elif ROUTER.search(kind):
             _set_weight(module, self._weight(weight, exact=True))

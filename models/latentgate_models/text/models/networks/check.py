@@ -47,7 +47,8 @@ UNCHECKED = "per-sequence, with no cache"  # it is transformers' plain forward p
 MOST_PARAMETERS = 400e6  # of a twin
 # Each step's tokens of three sequences, two of which go well past a twin's windows.
 STEPS = (21, 5, 0), (23, 1, 19), (1, 6, 18), (9, 1, 1), (1, 1, 1)
-TOLERANCE = 1e-3  # of a row of logits, relative
+TOLERANCE = 2e-4  # of a row of logits, relative
+LOOSEST = 1e-2  # for a twin that magnifies rounding errors
 SEEDS = 0, 1  # rounding can tip a router's near tie, but hardly with two sets of weights
 
 
@@ -120,18 +121,29 @@ class Twin:
         for seed in SEEDS:
             try:
                 network = PATHS[path](randomize(self._build(), seed), ReferenceOps(), {})
-                ours, theirs = self.batched_logits(network), torch.cat(self._expected(seed))
-                errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)
+                errors = self._errors(self.batched_logits(network), seed)
             except NotPagedError as error:
                 return str(error)
             except Exception as error:
                 logger.debug("the path %r failed", path, exc_info=True)
                 return f"it raised {type(error).__name__}: {first_line(error)}"
-            if errors.max() < TOLERANCE:
+            worst = errors.max()
+            if worst < TOLERANCE or (worst < LOOSEST and worst < 10 * self._noise(seed)):
                 return None
             if errors.median() > 10 * TOLERANCE:
                 break
-        return f"its logits differed from transformers' by {errors.max():.2%}"
+        return f"its logits differed from transformers' by {worst:.2%}"
+
+    def _errors(self, logits: Tensor, seed: int) -> Tensor:
+        expected = torch.cat(self._expected(seed))
+        return (logits - expected).norm(dim=1) / expected.norm(dim=1)  # type: ignore[no-any-return]
+
+    def _noise(self, seed: int) -> Tensor:
+        """How far transformers' own logits move with the last bits of the embeddings."""
+        twin = randomize(self._build(), seed)
+        table = twin.get_input_embeddings().weight
+        table *= 1 + 2**-22 * torch.arange(table.numel()).sin().view_as(table)
+        return self._errors(torch.cat(self.own_logits(twin)), seed).max()
 
     def batched_logits(self, network: Network) -> Tensor:
         """Of every token, sequence after sequence."""

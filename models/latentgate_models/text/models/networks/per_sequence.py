@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
+from transformers import DynamicCache
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from latentgate_models.ops import Ops, Span
@@ -42,6 +43,7 @@ class _Sequence:
     cached: int = 0
     blocks: int = 0
     cache: dict[str, Any] = field(default_factory=dict)  # under the name that `forward` has for it
+    attributes: dict[tuple[Any, str], Any] = field(default_factory=dict)  # by (module, name)
 
 
 class _Call(NamedTuple):
@@ -54,7 +56,16 @@ class _Call(NamedTuple):
 
 class _Pass(greenlet):
     adapter: str | None
+    sequence: _Sequence
     call: _Call
+
+    def resume(self, *result: Tensor) -> None:
+        """Modules that keep state in their attributes have this sequence's meanwhile."""
+        attributes = self.sequence.attributes
+        for (module, name), value in attributes.items():
+            setattr(module, name, value)
+        self.switch(*result)
+        attributes.update({key: getattr(*key) for key in attributes})
 
 
 class PerSequenceNetwork(Network):
@@ -71,13 +82,21 @@ class PerSequenceNetwork(Network):
         self._owners: dict[int, _Sequence] = {}  # by block
         if feed is Feed.TOKENS and network._supports_sdpa:  # eager scores grow with the square
             network.set_attn_implementation("sdpa")
-        self._keeps_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
+        self._arguments = inspect.signature(network.forward).parameters
         recurrent = replace_recurrent_layers(self._text, self._step) if recurrent_kernels else []
-        self._needs_positions = bool(recurrent)  # those layers no longer count the cache's tokens
+        # The first layer's cache may not count the tokens.
+        self._needs_positions = bool(recurrent) or (
+            feed is Feed.TOKENS and "position_ids" in self._arguments
+        )
         for module in self._text.modules():
             if module in recurrent or isinstance(module, Linear | SwigluMlp | RoutedExperts):
                 module.forward = partial(_meet, module.forward, module in recurrent)
+        unset = [
+            (m, name) for m in self._text.modules() for name, x in vars(m).items() if x is None
+        ]
+        self._stateful: list[tuple[Any, str]] = []
         self._dry_run()
+        self._stateful = [key for key in unset if isinstance(getattr(*key), Tensor)]
         self._token_bytes = _tensor_bytes(self._sequences.pop(0).cache) // 3
 
     @property
@@ -88,10 +107,7 @@ class PerSequenceNetwork(Network):
     def forward(self, spans: Sequence[Span], copies: Sequence[tuple[int, int]]) -> Tensor:
         self._begin(spans, copies)
         logits: list[list[Tensor]] = [[] for _ in spans]
-        passes = [_Pass(partial(self._run, *each)) for each in zip(spans, logits, strict=True)]
-        for each, span in zip(passes, spans, strict=True):
-            each.adapter = span.adapter
-            each.switch()
+        passes = [self._start(*each) for each in zip(spans, logits, strict=True)]
         while waiting := [each for each in passes if not each.dead]:
             first = min(waiting, key=lambda each: each.call.stateful)
             self._serve([each for each in waiting if each.call.layer == first.call.layer])
@@ -110,14 +126,23 @@ class PerSequenceNetwork(Network):
         )
         results = passes[0].call.layer(*inputs)[0].split(rows)
         for each, shape, result in zip(passes, shapes, results, strict=True):
-            each.switch(result.view(*shape, result.shape[-1]))
+            each.resume(result.view(*shape, result.shape[-1]))
 
-    def _run(self, span: Span, logits: list[Tensor]) -> None:
+    def _start(self, span: Span, logits: list[Tensor]) -> _Pass:
+        """It runs up to its first shared layer."""
         slot = span.state.saves[-1][1] if span.state else 0
         if not span.start:
-            self._sequences[slot] = _Sequence()
+            self._sequences[slot] = _Sequence(attributes=dict.fromkeys(self._stateful))
+            if self._feed is Feed.TOKENS and "cache" in self._arguments:  # it may return none
+                self._sequences[slot].cache = {"cache": DynamicCache(config=self._network.config)}
         sequence = self._sequences[slot]
         self._take_blocks(sequence, span.block_table)
+        started = _Pass(partial(self._run, sequence, span, logits))
+        started.adapter, started.sequence = span.adapter, sequence
+        started.resume()
+        return started
+
+    def _run(self, sequence: _Sequence, span: Span, logits: list[Tensor]) -> None:
         sequence.tokens += span.tokens
         end = len(sequence.tokens)
         if self._feed is Feed.CHUNKS:
@@ -139,7 +164,7 @@ class PerSequenceNetwork(Network):
         whose block has gone to another has stopped, and its cache is dropped."""
         for block in blocks[sequence.blocks :]:
             if earlier := self._owners.get(block):
-                earlier.cache, earlier.tokens = {}, []
+                earlier.cache, earlier.attributes, earlier.tokens = {}, {}, []
             self._owners[block] = sequence
         sequence.blocks = len(blocks)
 
@@ -148,17 +173,19 @@ class PerSequenceNetwork(Network):
         tokens = torch.tensor(
             [sequence.tokens[sequence.cached : end]], device=self._step.ops.device
         )
-        options = sequence.cache | ({"logits_to_keep": outputs} if self._keeps_logits else {})
+        options = dict(sequence.cache)
+        if "logits_to_keep" in self._arguments:
+            options["logits_to_keep"] = outputs
         if self._needs_positions:
             options["position_ids"] = torch.arange(sequence.cached, end, device=tokens.device)[None]
         if images:
             options |= self._image_arguments(sequence, end, images)
         output = self._network(input_ids=tokens, use_cache=caches, **options)
         if caches:
-            name = next((name for name in ALL_CACHE_NAMES if name in output), None)
-            if name is None:
+            returned = {name: output[name] for name in ALL_CACHE_NAMES if name in output}
+            sequence.cache, sequence.cached = dict([*returned.items()][:1]) or sequence.cache, end
+            if not sequence.cache:
                 raise ValueError("it returns no cache")
-            sequence.cache, sequence.cached = {name: output[name]}, end
         return output.logits[0]  # type: ignore[no-any-return]
 
     def _image_arguments(self, sequence: _Sequence, end: int, images: Any) -> dict[str, Any]:
