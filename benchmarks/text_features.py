@@ -1,6 +1,7 @@
 """What each text feature costs, through HTTP: `python -m benchmarks.text_features [PART]...`."""
 
 import json
+import os
 import secrets
 import shutil
 import time
@@ -12,7 +13,7 @@ from statistics import median
 
 from peft import LoraConfig, get_peft_model
 
-from benchmarks.running import ask, in_turn, peak_mb, run_parts, serve, timed, worker_of
+from benchmarks.running import ask, in_turn, run_parts, serve, timed, worker_of
 from latentgate.bench import FIRST_TOKEN, WORKLOADS, Target, Workload, prose
 from latentgate_models.loader.hub import locate
 from tests.processes import SMOL, Cluster
@@ -165,24 +166,21 @@ def draft(cluster: Cluster) -> None:
         print(f"temperature {temperature}, {name}: {3 * 48 / seconds:.1f} tokens/s")
 
 
-def unbatched(cluster: Cluster) -> None:
-    """SmolLM2 itself, sent down that path by a dynamic RoPE that these lengths never reach."""
-    folder = shutil.copytree(locate(SMOL), cluster.folder / "model")
-    config = json.loads((folder / "config.json").read_bytes())
+def paged(cluster: Cluster) -> None:
+    """A Llama in transformers' network, sent there by a dynamic RoPE that no length reaches."""
+    source, folder = locate(LARGE), cluster.folder / "model"
+    shutil.copytree(source, folder, copy_function=os.symlink, ignore=lambda *_: ["config.json"])
+    config = json.loads((source / "config.json").read_bytes())
     config["rope_scaling"] = {"rope_type": "dynamic", "factor": 2.0}
     (folder / "config.json").write_text(json.dumps(config))
-    servers, words = {"native": serve(cluster), "unbatched": serve(cluster, model=folder)}, prose()
-    for name, workload in {
-        "one stream of 64 tokens": Workload(1, 2, 30, 64),
-        "one of 640": Workload(1, 1, 30, 640),
-        "4 at once": Workload(4, 4, 30, 64),
-        "190 words": Workload(1, 2, 190, 1, unit=FIRST_TOKEN),
-        "1,900 words": Workload(1, 1, 1900, 1, unit=FIRST_TOKEN),
-    }.items():
-        for path, server in servers.items():
-            figure = Target(server.url).measure(workload, words)
-            print(f"{name}, {path}: {figure:.2f} {workload.unit}")
-    print({path: f"peak {peak_mb(worker_of(each).pid)} MB" for path, each in servers.items()})
+    models = {"native": LARGE, "paged": folder}
+    targets = {path: Target(serve(cluster, model=model).url) for path, model in models.items()}
+    for target in targets.values():
+        target.chat("Warm up.", 8)
+    texts = {path: prose() for path in targets}
+    for name, path in product(["single", "batch", "prefix", "long"], targets):
+        figure = targets[path].measure(WORKLOADS[name], texts[path])
+        print(f"{name}, {path}: {figure:.2f} {WORKLOADS[name].unit}", flush=True)
 
 
 def diffusion(cluster: Cluster) -> None:
@@ -203,4 +201,4 @@ def diffusion(cluster: Cluster) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(features, interfaces, sizes, inputs, draft, unbatched, diffusion)
+    run_parts(features, interfaces, sizes, inputs, draft, paged, diffusion)

@@ -333,11 +333,12 @@ class CpuOps(CpuRecurrentOps):
 
     def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Argument) -> None:
         program = self._recording or Program(self._workspace.encoded)
-        program.add(kernel, tasks, *arguments)
-        if not self._recording:
-            self._pool.run(program)
-        if trace := self._tracer.recording:
-            trace.add_kernel(kernel, tasks, *arguments)
+        with torch._C.DisableTorchFunction():  # a mode would see each shape and stride being read
+            program.add(kernel, tasks, *arguments)
+            if not self._recording:
+                self._pool.run(program)
+            if trace := self._tracer.recording:
+                trace.add_kernel(kernel, tasks, *arguments)
 
     def _forget_recordings(self) -> None:
         self._programs.clear()
