@@ -47,6 +47,9 @@ class DeviceSettings(Settings):
         pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
         description="auto, cpu, cuda, cuda:N or mps.",
     )
+    tensor_parallel: int = Field(
+        1, ge=1, le=64, description="GPUs that share a text model's weights, from --device on."
+    )
     threads: int | None = Field(None, ge=1, description="CPU threads; by default, one a core.")
     kv_cache_mb: int | None = Field(
         None, ge=1, description="For a text model; by default about 1024, or a GPU's free memory."

@@ -24,7 +24,7 @@ from latentgate.settings import ServeSettings
 from latentgate.worker.engines import load_engine
 from latentgate.worker.faults import short_of_memory
 from latentgate.worker.loop import Worker
-from latentgate.worker.process import serve_engine
+from latentgate.worker.process import end_with_parent, serve_engine
 from latentgate_models import cgroup
 from latentgate_models.contract import LoadError
 from latentgate_models.loader.hub import forbid_hub_kernels
@@ -43,10 +43,10 @@ class Placement(NamedTuple):
     memory_fraction: float = 1.0  # of a GPU's memory
 
 
-def placements(models: list[str], device: str) -> list[Placement]:
-    """Models take the GPUs in turn. They share one only if there are too few."""
+def placements(models: list[str], device: str, group: int = 1) -> list[Placement]:
+    """Models take the GPUs in turn, `group` at a time. They share only if there are too few."""
     if device in ("auto", "cuda"):
-        devices = [f"cuda:{index}" for index in range(count_gpus())] or [device]
+        devices = [f"cuda:{index * group}" for index in range(count_gpus() // group)] or [device]
     else:
         devices = [device]
     turns = range(max(len(models), len(devices)))
@@ -78,9 +78,8 @@ class Supervisor:
         self._stopping, self._starting = Event(), Lock()
 
     def __enter__(self) -> Self:
-        for placement in placements(
-            list(dict.fromkeys(self._settings.model)), self._settings.device
-        ):
+        models, settings = list(dict.fromkeys(self._settings.model)), self._settings
+        for placement in placements(models, settings.device, settings.tensor_parallel):
             Thread(target=self._supervise, args=[placement], daemon=True).start()
         return self
 
@@ -158,7 +157,7 @@ def _run_worker(
     placement: Placement, settings: ServeSettings, connect: Connect, report: Connection
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, open streams still need us
-    Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     logs.configure()
     forbid_hub_kernels()
     try:
@@ -187,9 +186,3 @@ def _start_reporting(report: Connection, worker: Worker) -> None:
 
     report.send(None)  # the model has loaded
     Thread(target=report_forever, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

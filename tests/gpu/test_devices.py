@@ -8,7 +8,7 @@ import torch
 from latentgate import supervisor
 from latentgate.settings import EngineSettings
 from latentgate.supervisor import placements
-from latentgate.worker import engines
+from latentgate.worker import devices, engines
 from latentgate_models.contract import LoadError
 from latentgate_models.ops.cuda.memory import spare_bytes
 from tests.ops.backends import ON_GPU
@@ -63,10 +63,10 @@ def test_serve_starts_a_worker_on_every_gpu(cluster):
 
 
 def test_what_a_device_cannot_do_is_refused(tmp_path, monkeypatch):
-    (tmp_path / "config.json").touch()
+    (tmp_path / "config.json").write_text("{}")
     with pytest.raises(LoadError, match=r"cuda:99, but torch .* finds \d+ GPUs"):
         engines.load_engine(str(tmp_path), EngineSettings(device="cuda:99"))
-    monkeypatch.setattr(engines, "_take_device", lambda _: "mps")
+    monkeypatch.setattr(devices, "take_device", lambda _: "mps")
     with pytest.raises(LoadError, match="fp8 is for NVIDIA GPUs"):
         engines.load_engine(str(tmp_path), EngineSettings(kv_cache_dtype="fp8"))
     with pytest.raises(LoadError, match="int8 is for CPUs"):
@@ -79,10 +79,10 @@ def test_a_driver_too_old_for_torch_is_one_line(monkeypatch, device):
     monkeypatch.setattr(supervisor.ctypes, "CDLL", {"libcuda.so.1": driver}.get)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     with pytest.raises(LoadError, match=r"^the NVIDIA driver supports CUDA 12.4, .* needs 13.0: "):
-        engines._take_device(device)
-    assert engines._take_device("cpu") == "cpu"
+        devices.take_device(device)
+    assert devices.take_device("cpu") == "cpu"
     monkeypatch.setattr(torch.version, "cuda", "12.8")
-    assert engines._take_device("auto") in ("cpu", "cuda:0")
+    assert devices.take_device("auto") in ("cpu", "cuda:0")
 
 
 @pytest.mark.parametrize(("free", "share", "spare"), [(60, 1, 60), (60, 0.5, 24), (10, 0.5, 10)])

@@ -2,13 +2,15 @@
 
 import logging
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import structs
 
 from latentgate.settings import EngineSettings
+from latentgate.worker.devices import rank_devices, take_device, text_ops
 from latentgate_models.cgroup import usable_cores
 from latentgate_models.contract import Engine, LoadError, first_line
 from latentgate_models.contract.image import ImageRequest
@@ -18,9 +20,6 @@ from latentgate_models.loader.pipeline_files import INDEX, needed_files
 from latentgate_models.loader.safetensors import WEIGHTS
 from latentgate_models.text.inputs import generation_config
 from latentgate_models.text.pooling.config import is_pooling, read_pooling_config
-
-if TYPE_CHECKING:
-    from latentgate_models.ops import Ops
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +31,15 @@ def load_engine(model: str, settings: EngineSettings, memory_fraction: float = 1
     loras = {name: locate(path) for name, path in settings.adapters(model).items()}
     template = _read_template(settings.template_file(model))
     folder, files, commit = _locate_model(model, settings)
-    if template and (_is_image(model, folder) or is_pooling(folder)):
-        raise LoadError(f"--chat-template is for models that write text, and {model} is none")
+    if _is_image(model, folder) or is_pooling(folder):
+        if template:
+            raise LoadError(f"--chat-template is for models that write text, and {model} is none")
+        if settings.tensor_parallel > 1:
+            logger.warning("%s uses one device: --tensor-parallel is for text generation", model)
+            settings = settings.model_copy(update={"tensor_parallel": 1})
     load = partial(_load_text, chat_template=template)
+    if settings.tensor_parallel > 1:
+        load = partial(_load_ranks, load)
     if _is_image(model, folder):
         load = partial(_load_image, files=files)
     elif files:
@@ -60,7 +65,7 @@ def _locate_model(model: str, settings: EngineSettings) -> tuple[Path, dict[str,
 
     def select(folder: Path, names: list[str]) -> list[str]:
         _share_cores()
-        on_gpu = _take_device(settings.device) != "cpu"
+        on_gpu = take_device(settings.device) != "cpu"
         return needed_files(folder, names, all_files(folder), sixteen_bits=on_gpu)
 
     path = locate(model, check, select)
@@ -131,58 +136,6 @@ def _check_configs(
             locate(settings.draft_model, check_text_configs)
 
 
-def _take_device(name: str) -> str:
-    """Settles `auto`, and makes a GPU the current one."""
-    import torch
-
-    from latentgate_models.ops.cuda.driver import check_driver
-
-    if name not in ("cpu", "mps"):
-        check_driver()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "mps" and not torch.backends.mps.is_available():
-        raise LoadError("--device is mps, but torch finds no Apple GPU: use --device cpu")
-    if not name.startswith("cuda"):
-        return name
-    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
-    if index >= count:
-        raise LoadError(f"--device is {name}, but torch {torch.__version__} finds {count} GPUs")
-    if torch.cuda.get_device_capability(index) < (8, 0):
-        model_info = torch.cuda.get_device_name(index)
-        raise LoadError(
-            f"{model_info} has no bf16 arithmetic: use an Ampere or later, or --device cpu"
-        )
-    torch.cuda.set_device(index)
-    return f"cuda:{index}"
-
-
-def _ops(settings: EngineSettings, memory_fraction: float) -> "Ops":
-    device = _take_device(settings.device)
-    fp8_cache = settings.kv_cache_dtype == "fp8"
-    if device.startswith("cuda"):
-        from latentgate_models.ops.cuda.self_check import CheckedCudaOps
-
-        return CheckedCudaOps(
-            device,
-            memory_fraction=memory_fraction,
-            quantize=settings.quantize,
-            fp8_cache=fp8_cache,
-            invariant_kernels=settings.batch_invariant,
-        )
-    if fp8_cache:
-        raise LoadError("--kv-cache-dtype fp8 is for NVIDIA GPUs: leave it out")
-    if device == "cpu":
-        from latentgate_models.ops.cpu.backend import CpuOps
-
-        return CpuOps(settings.threads, settings.quantize)
-    if settings.quantize in ("int8", "int4", "fp8"):
-        raise LoadError(f"--quantize {settings.quantize} is for CPUs and NVIDIA GPUs: leave it out")
-    from latentgate_models.ops.reference import ReferenceOps
-
-    return ReferenceOps(device)
-
-
 def _load_image(
     folder: Path,
     settings: EngineSettings,
@@ -196,7 +149,7 @@ def _load_image(
     from latentgate_models.image.load import load_image_engine
 
     torch.set_num_threads(settings.threads or min(torch.get_num_threads(), usable_cores()))
-    device = _take_device(settings.device)
+    device = take_device(settings.device)
     return load_image_engine(
         folder,
         device=device,
@@ -220,7 +173,7 @@ def _load_text(
     from latentgate_models.text.limits import Limits
     from latentgate_models.text.load import check_text_configs, load_text_engine
 
-    ops = _ops(settings, memory_fraction)
+    ops = text_ops(settings, memory_fraction)
     usual = Limits.usual(ops)
     limits = Limits(
         settings.kv_cache_mb and settings.kv_cache_mb << 20,
@@ -238,3 +191,23 @@ def _load_text(
     return load_text_engine(
         folder, ops, limits, loras, settings.speculate, draft, overrides, chat_template
     )
+
+
+def _load_ranks(
+    load: Callable[..., Engine[Any]], folder: Path, settings: EngineSettings, *others: Any
+) -> Engine[Any]:
+    """Every rank loads the same engine. The first one's then drives the others' runners."""
+    from latentgate.worker.ranks import Ranks
+    from latentgate_models.text.engine import TextEngine
+    from latentgate_models.text.runner.tensor_parallel import TensorParallelRunner
+
+    if settings.draft_model:
+        raise LoadError("--draft-model does not go with --tensor-parallel: leave it out")
+    devices = rank_devices(settings)
+    each = (settings.model_copy(update={"device": device}) for device in devices)
+    loads = [partial(load, folder, own, *others) for own in each]
+    with Ranks(loads, "gloo" if devices[0] == "cpu" else "nccl") as ranks:
+        if not isinstance(engine := loads[0](), TextEngine):
+            raise LoadError("--tensor-parallel is not supported for diffusion models")
+    engine.runner = TensorParallelRunner(engine.runner, ranks)
+    return engine

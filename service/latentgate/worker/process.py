@@ -1,6 +1,7 @@
 """A worker process, from its model being loaded until a signal ends it."""
 
 import logging
+import multiprocessing
 import os
 import signal
 import sys
@@ -20,6 +21,15 @@ logger = logging.getLogger(__name__)
 
 def exit_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+
+def end_with_parent() -> None:
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    Thread(target=watch, daemon=True).start()
 
 
 def _requeue_on_sigterm(broker: WorkerClient) -> None:

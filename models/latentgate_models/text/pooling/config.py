@@ -115,4 +115,7 @@ def _is_classifier(config: Json) -> bool:
 
 
 def _read(path: Path) -> Any:
-    return json.loads(path.read_bytes()) if path.exists() else {}
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise LoadError(f"{path} did not load, as it is no valid JSON: {error}") from None
