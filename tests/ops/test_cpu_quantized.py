@@ -38,9 +38,10 @@ def rounded(x, weight):
     depth = x.shape[1]
     order = torch.arange(depth) if weight.order is None else weight.order
     size = 32 if weight.subscales is None else depth // weight.subscales.shape[-1]
-    groups = pad(x[:, order], (0, -depth % size)).unflatten(1, (-1, size)).double()
-    scales = (groups.abs().amax(-1, keepdim=True) / 127.5 + 1e-30).log2().floor().add(1).exp2()
-    return ((groups / scales).round() * scales).flatten(1)[:, order.argsort()]
+    groups = pad(x[:, order], (0, -depth % size)).unflatten(1, (-1, size))
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-24) / 127
+    scales = (scales.view(torch.int32) & ~3).view(torch.float32)
+    return ((groups * (1 / scales)).round().double() * scales).flatten(1)[:, order.argsort()]
 
 
 def check_product(weight, rows):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latentgate_models.ops.cpu.quantized.instructions import SHORT_SUMS
+from latentgate_models.ops.cpu.quantized.rows import AFTER_CODES
 from latentgate_models.ops.cpu.tile import PANEL
 from latentgate_models.ops.cpu.vector import HAS_BF16, LANES
 
@@ -69,4 +70,4 @@ class Layout(NamedTuple):
         """What a row of activations takes for each chunk. See `rows`."""
         if self.code == "fp8":
             return CHUNK // FP8_STEPS
-        return CHUNK // self.group * (self.code_words + 3)
+        return CHUNK // self.group * (self.code_words + AFTER_CODES)

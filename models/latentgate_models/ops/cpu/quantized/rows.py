@@ -1,11 +1,10 @@
 """Rounds activations to int8. Each group of a row has its own scale, so no row affects another.
 
-The scale is a power of two, which costs the matmul nothing to apply. The float32 `origin` is
-1.5 · 2²³ times the scale, so a unit in its last place is the scale. Integer products are added to
-its bits, and subtracting it as a float leaves their sum, converted and scaled.
+Integer products are added to the bits of the float32 `ORIGIN`, whose last place is 1. One fused
+multiply-add then takes the origin away and applies the scale, so the sum needs no conversion.
 
-A group's words are its codes; the bits to start from, which allow for the weights' zero point;
-the origin; and the sum of the group's rounded values, which the weights' mins multiply.
+A group's words are its codes; the bits to start from, which allow for the weights' zero point; the
+scale; -`ORIGIN` times the scale; and the sum of its rounded values, for the weights' mins.
 """
 
 from typing import Any
@@ -17,8 +16,9 @@ from numba.extending import intrinsic
 from latentgate_models.ops.cpu.quantized.instructions import I8, constant
 from latentgate_models.ops.cpu.vector import FLOAT, I16, I32, I64, broadcast, call
 
-START, ORIGIN, SUM = range(3)  # the words after the codes
-SMALLEST, LARGEST = 40, 220  # exponent fields of a scale; past the second, the result is NaN
+START, SCALE, OFFSET, SUM, AFTER_CODES = range(5)  # words
+ORIGIN, ORIGIN_BITS = 3 << 22, 0x4B400000
+SMALLEST = 47 << 23  # 2⁻⁸⁰, as the bits of a group's largest size
 
 
 def load_group(b: ir.IRBuilder, row: Any, at: ir.Value, size: int) -> ir.Value:
@@ -44,33 +44,31 @@ def _round_group(b: ir.IRBuilder, x: ir.Value, wide: bool, zero: ir.Value, out: 
     words = ir.VectorType(I32, count)
     sizes = b.and_(b.bitcast(x, words), words([0x7FFFFFFF] * count))  # NaN is the largest
     top = call(b, f"llvm.vector.reduce.umax.v{count}i32", I32, sizes)
-    # The least power of two that leaves the largest size below 127.5.
-    exponent = b.sub(b.lshr(b.add(top, I32(0x10000)), I32(23)), I32(6))
-    exponent = call(b, "llvm.smax.i32", I32, exponent, I32(SMALLEST))
-    scale_bits = b.shl(exponent, I32(23))
-    inverse = b.bitcast(b.sub(I32(254 << 23), scale_bits), FLOAT)
-    shifted = b.fadd(b.fmul(x, broadcast(b, inverse, count)), constant(x, 3 << 22))
-    codes = b.sub(b.bitcast(shifted, words), words([0x4B400000] * count))
+    top = b.bitcast(call(b, "llvm.umax.i32", I32, top, I32(SMALLEST)), FLOAT)
+    # Without its last two bits, its product with the origin is exact.
+    scale = b.bitcast(b.and_(b.bitcast(b.fdiv(top, FLOAT(127)), I32), I32(~3)), FLOAT)
+    shifted = b.fadd(b.fmul(x, broadcast(b, b.fdiv(FLOAT(1), scale), count)), constant(x, ORIGIN))
+    codes = b.sub(b.bitcast(shifted, words), words([ORIGIN_BITS] * count))
     total = call(b, f"llvm.vector.reduce.add.v{count}i32", I32, codes)
-    origin = b.add(scale_bits, I32(23 << 23 | 1 << 22))
     if wide:  # each four as a pair for the weights' even bytes, and one for the odd
         order = [at + i for at in range(0, count, 4) for i in (0, 2, 1, 3)]
         codes = b.shuffle_vector(codes, codes, words(order))
     narrow = b.trunc(codes, ir.VectorType(I16 if wide else I8, count))
     b.store(narrow, b.bitcast(out, narrow.type.as_pointer()), align=4)
     for place, word in {
-        START: b.sub(origin, b.mul(total, zero)),
-        ORIGIN: b.select(b.icmp_signed(">", exponent, I32(LARGEST)), I32(-1), origin),
-        SUM: b.bitcast(b.fmul(b.sitofp(total, FLOAT), b.bitcast(scale_bits, FLOAT)), I32),
+        START: b.sub(I32(ORIGIN_BITS), b.mul(total, zero)),
+        SCALE: scale,
+        OFFSET: b.fmul(scale, FLOAT(-ORIGIN)),
+        SUM: b.fmul(b.sitofp(total, FLOAT), scale),
     }.items():
-        b.store(word, b.gep(out, [I64(count // (2 if wide else 4) + place)]))
+        b.store(b.bitcast(word, I32), b.gep(out, [I64(count // (2 if wide else 4) + place)]))
 
 
 @intrinsic
 def round_row(_: Any, size: Any, row: Any, zero: Any, out: Any) -> Any:
     """Fills `out` as if zeros followed the row. The constant `size` is a group's (codes, words)."""
     group, code_words = size.value
-    words, wide = I64(code_words + 3), code_words == group // 2
+    words, wide = I64(code_words + AFTER_CODES), code_words == group // 2
 
     def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> None:
         source = context.make_array(row)(context, b, values[1])

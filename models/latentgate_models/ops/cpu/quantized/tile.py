@@ -10,6 +10,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from latentgate_models.ops.cpu.quantized.instructions import (
+    EXTENSION,
     I8,
     SHORT_SUMS,
     SHORTS,
@@ -24,7 +25,7 @@ from latentgate_models.ops.cpu.quantized.instructions import (
     widen,
 )
 from latentgate_models.ops.cpu.quantized.layout import CHUNK, FP8_STEPS, Layout
-from latentgate_models.ops.cpu.quantized.rows import ORIGIN, START, SUM
+from latentgate_models.ops.cpu.quantized.rows import OFFSET, ORIGIN, SCALE, START, SUM
 from latentgate_models.ops.cpu.tile import ZERO, Line, Matmul, keep_rolled
 from latentgate_models.ops.cpu.vector import (
     BFLOAT16,
@@ -95,19 +96,21 @@ class _QuantizedMatmul(Matmul):
                     b.store(emit_fma(b, b.fneg(low), row_sum, b.load(total)), total)
 
     def _integers(self, chunk: Record, group: int, xs: list[ir.Value]) -> list[Line]:
-        b, layout, steps = self.b, self.layout, self.layout.group // 4
+        layout, steps = self.layout, self.layout.group // 4
         # Each step's codes are unpacked only when it is reached, or they would be spilled.
         lines = (
             (step, [self._codes(chunk, 2 * (group * steps + step) + half) for half in range(2)])
             for step in range(steps)
         )
         multiply = self._pairs if layout.wide_rows else self._runs if SHORT_SUMS else self._fours
-        sums = multiply(lines, xs)
-        origins = [self._word(x, layout.code_words + ORIGIN) for x in xs]
-        return [
-            [b.fsub(b.bitcast(bits, FLOATS), origin) for bits in own]
-            for own, origin in zip(sums, origins, strict=True)
-        ]
+        return list(map(self._scaled, multiply(lines, xs), xs))
+
+    def _scaled(self, sums: Line, x: ir.Value) -> Line:
+        b, floats = self.b, [self.b.bitcast(bits, FLOATS) for bits in sums]
+        scale, offset = (self._word(x, self.layout.code_words + at) for at in (SCALE, OFFSET))
+        if not EXTENSION:  # such a CPU may round a product before it adds
+            return [b.fmul(b.fsub(each, constant(each, ORIGIN)), scale) for each in floats]
+        return [emit_fma(b, each, scale, offset) for each in floats]
 
     def _start(self, x: ir.Value) -> Line:
         return [self._word(x, self.layout.code_words + START, I32)] * 2
