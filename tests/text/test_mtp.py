@@ -19,11 +19,12 @@ from tests.text.checkpoints import (
     job,
     random_tokens,
     run,
+    save_multimodal,
     save_random,
     tokens_of,
     update_tensors,
 )
-from tests.text.families import DEEPSEEK, DELTA_RULE
+from tests.text.families import DEEPSEEK, DELTA_RULE, SHARED_EXPERT
 
 WIDTH = 48
 NAMES = {
@@ -36,17 +37,16 @@ NAMES = {
 }
 
 
-def save_with_head(folder, family, prefix, **options):
+def save_with_head(folder, family, prefix, save=save_random, **options):
     """The head's layer has the shapes of the model's second."""
-    model = save_random(folder, family, **options)
-    like = "model.layers.1."
+    save(folder, family, **options)
     stored = load_file(folder / "model.safetensors").items()
-    head = {prefix + n.removeprefix(like): t.flip(0) for n, t in stored if n.startswith(like)}
+    parts = ((name.partition("layers.1.")[2], tensor) for name, tensor in stored)
+    head = {prefix + name: tensor.flip(0) for name, tensor in parts if name}
     shapes = WIDTH, WIDTH, (WIDTH, 2 * WIDTH), WIDTH
     for name, shape in zip(NAMES[prefix], shapes, strict=True):
         head[f"{name}.weight"] = torch.randn(shape) / 4
     update_tensors(folder, head)
-    return model
 
 
 @pytest.fixture(scope="module")
@@ -88,11 +88,13 @@ def test_the_heads_logits_are_transformers_own(deepseek, monkeypatch):
         torch.testing.assert_close(ours, model.lm_head(out[0, -1]), atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe"])
 def test_drafts_save_steps_and_change_no_token(tmp_path, deepseek, family):
     folder = deepseek if family == "deepseek_v3" else tmp_path
     if folder is tmp_path:
-        save_with_head(folder, family, "mtp.layers.0.", **DELTA_RULE)
+        save_with_head(
+            folder, family, "mtp.layers.0.", save_multimodal, **DELTA_RULE | SHARED_EXPERT
+        )
     plain = load_text_engine(folder, CpuOps(), LIMITS, speculate=False)
     drafting = load_text_engine(folder, CpuOps(), LIMITS, draft="mtp")
     # So hot that the noise, which the head shares, decides most tokens.
