@@ -73,6 +73,7 @@ class Counter:
                 i = left.popleft()
                 text = "x" * 10_000 if prompt == "wide" else f"{job.seed + i} "
                 text = f"{os.getpid()} " if prompt == "who" else text
+                text = str(job.seeded) if prompt == "seeded" else text
                 delta = Delta(0, i, text, finish=None if left else "length")
                 if request.logprobs is not None:
                     top = [(b" %d" % (i % 999 + k), -k / 7) for k in range(request.logprobs)]

@@ -62,6 +62,13 @@ def test_serve_starts_a_worker_on_every_gpu(cluster):
         stream.close()
 
 
+def test_a_worker_is_told_whether_the_caller_chose_the_seed(cluster):
+    client = cluster.serve("--model", "counter", module="tests.scripted").openai
+    ask = {"model": "counter", "prompt": "seeded", "max_tokens": 1}
+    told = [client.completions.create(**ask, seed=seed).choices[0].text for seed in (0, -1, None)]
+    assert told == ["True", "False", "False"]
+
+
 def test_what_a_device_cannot_do_is_refused(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(LoadError, match=r"cuda:99, but torch .* finds \d+ GPUs"):
