@@ -77,7 +77,10 @@ class DeviceSettings(Settings):
 class EngineSettings(DeviceSettings):
     heading = "Models"
 
-    draft_model: str | None = Field(None, description="A small text model to guess tokens ahead.")
+    draft_model: str | None = Field(
+        None,
+        description="A small text model to guess tokens ahead, or `mtp`: the model's own head.",
+    )
     step_cache: float = Field(
         0, ge=0, le=1, description="Lossy: how far a DiT's input may drift while it reuses a step."
     )

@@ -26,7 +26,8 @@ from tests.text.checkpoints import (
     save_random,
     tokens_of,
 )
-from tests.text.families import PAGED
+from tests.text.families import PAGED, RECURRENT
+from tests.text.test_mtp import save_with_head
 
 pytestmark = backends.ON_GPU.marks
 
@@ -92,9 +93,9 @@ def assert_writes_alike(folder, tokens=2, loading=(), models=("m",), **fields):
     assert (first == second).mean() >= 0.7
 
 
-@pytest.mark.parametrize("family", [*PAGED, "mamba", "bloom"])
+@pytest.mark.parametrize("family", [*PAGED, *RECURRENT, "mamba", "bloom"])
 def test_a_text_family(tmp_path, family):
-    options = PAGED.get(family, {}) | {"dtype": torch.bfloat16}
+    options = (PAGED | RECURRENT).get(family, {}) | {"dtype": torch.bfloat16}
     save_random(tmp_path, family.split()[0], **options)
     assert_writes_alike(tmp_path)
 
@@ -108,6 +109,11 @@ def test_text_adapters(tmp_path):
 def test_a_draft_model(tmp_path):
     save_random(tmp_path, "llama", torch.bfloat16)
     assert_writes_alike(tmp_path, 5, {"draft": tmp_path})
+
+
+def test_drafts_from_an_mtp_head(tmp_path):
+    save_with_head(tmp_path, "deepseek_v3", "model.layers.3.", **PAGED["deepseek_v3"])
+    assert_writes_alike(tmp_path, 4, {"draft": "mtp"})
 
 
 def test_penalties_and_a_schema(tmp_path):

@@ -6,6 +6,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
+from latentgate.settings import EngineSettings
+from latentgate.worker.engines import load_engine
 from latentgate_models.contract import LoadError
 from latentgate_models.contract.text import Sampling
 from latentgate_models.ops.cpu.backend import CpuOps
@@ -96,7 +98,8 @@ def test_drafts_save_steps_and_change_no_token(tmp_path, deepseek, family):
             folder, family, "mtp.layers.0.", save_multimodal, **DELTA_RULE | SHARED_EXPERT
         )
     plain = load_text_engine(folder, CpuOps(), LIMITS, speculate=False)
-    drafting = load_text_engine(folder, CpuOps(), LIMITS, draft="mtp")
+    options = {"device": "cpu", "quantize": "none", "kv_cache_mb": 8, "step_tokens": 50}
+    drafting = load_engine(str(folder), EngineSettings(draft_model="mtp", **options))
     # So hot that the noise, which the head shares, decides most tokens.
     jobs = [job(str(i), p, 30, Sampling(3000.0), seed=i, logprobs=0) for i, p in enumerate(PROMPTS)]
     (expected, slow), (logs, fast) = (count_steps(e, *jobs) for e in (plain, drafting))

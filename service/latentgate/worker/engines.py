@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import structs
 
@@ -132,8 +132,15 @@ def _check_configs(
         from latentgate_models.text.load import check_text_configs
 
         check_text_configs(folder, overrides)
-        if settings.draft_model:  # it is small, so it goes first
-            locate(settings.draft_model, check_text_configs)
+        _draft(settings)  # it is small, so it goes first
+
+
+def _draft(settings: EngineSettings) -> Path | Literal["mtp"] | None:
+    from latentgate_models.text.load import check_text_configs
+
+    if settings.draft_model == "mtp":
+        return "mtp"
+    return locate(settings.draft_model, check_text_configs) if settings.draft_model else None
 
 
 def _load_image(
@@ -171,7 +178,7 @@ def _load_text(
     chat_template: str | None,
 ) -> Engine[Any]:
     from latentgate_models.text.limits import Limits
-    from latentgate_models.text.load import check_text_configs, load_text_engine
+    from latentgate_models.text.load import load_text_engine
 
     ops = text_ops(settings, memory_fraction)
     usual = Limits.usual(ops)
@@ -187,7 +194,7 @@ def _load_text(
         if loras:
             raise LoadError("an embedding or reranking model takes no --lora: merge the adapter")
         return load_pooling_engine(folder, ops, limits)
-    draft = locate(settings.draft_model, check_text_configs) if settings.draft_model else None
+    draft = _draft(settings)
     return load_text_engine(
         folder, ops, limits, loras, settings.speculate, draft, overrides, chat_template
     )

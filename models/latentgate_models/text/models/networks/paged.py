@@ -32,6 +32,8 @@ class PagedNetwork(Network):
         rotaries: dict[Any, rotary.Rotary] = {}
         for module in self._text.modules():
             module.paged_attention = self._attention
+            # It reads the tokens, which would keep the pass out of a CUDA graph.
+            module.warn_if_padding_and_no_attention_mask = lambda *_: None
             rotary.use_rotary_kernel(module, self._step, rotaries)
             self.short_context = rotary.fix_frequencies(module, self._step) or self.short_context
             if ops.device.type == "cpu":  # the CUDA kernel's tiles cannot hold a head so large
