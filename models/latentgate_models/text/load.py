@@ -175,8 +175,11 @@ class _Loader:
         scheduler = Scheduler.for_cache(
             cache_size, ops.block_size, limits.max_sequences, limits.step_tokens
         )
+        images = weights[0].images
+        if small and isinstance(images, ImageInputs) and images.bidirectional:
+            images = "its draft model has no room for a whole image in one step"
         inputs = InputProcessor(
-            checkpoint.vocabulary, context, checkpoint.defaults, loras, images=weights[0].images
+            checkpoint.vocabulary, context, checkpoint.defaults, loras, images=images
         )
         return TextEngine(runner, inputs, scheduler, proposer, LongRope(short) if short else None)
 

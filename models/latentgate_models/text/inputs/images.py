@@ -30,7 +30,7 @@ class ChatImage(NamedTuple):
 
 class ImageInputs:
     def __init__(self, reader: "ImageReader") -> None:
-        self._reader = reader
+        self._reader, self.bidirectional = reader, reader.bidirectional
         self._cache: OrderedDict[Hashable, ProcessedImage] = OrderedDict()  # the oldest use first
         self._cache_lock, self._encoder_lock = Lock(), Lock()
 

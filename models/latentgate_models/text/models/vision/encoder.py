@@ -17,6 +17,7 @@ from latentgate_models import budget
 from latentgate_models.ops import Ops
 from latentgate_models.ops.cpu import encoder as cpu
 from latentgate_models.ops.cpu.backend import CpuOps
+from latentgate_models.text.models.layers.attention import UNUSED
 from latentgate_models.text.models.layers.replace import text_modules
 from latentgate_models.text.models.transformers_loader import move_parameters, pack_linears
 
@@ -89,6 +90,10 @@ def _tile_by_tile(layer: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return tree_map(lambda *same: None if same[0] is None else torch.cat(same), *results)
 
 
+def _hides(mask: Tensor | None) -> bool:
+    return mask is not None and bool(mask.any() if mask.is_floating_point() else not mask.all())
+
+
 def _attention(
     module: Any,
     query: Tensor,  # [images, heads, patches, head_dim]
@@ -97,8 +102,10 @@ def _attention(
     attention_mask: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    causal = options.get("is_causal", getattr(module, "is_causal", True))
-    if causal or attention_mask is not None or not query.shape == key.shape == value.shape:
+    if (causal := options.get("is_causal")) is None:
+        causal = getattr(module, "is_causal", True)
+    further = {name for name, x in options.items() if isinstance(x, Tensor)} - UNUSED
+    if causal or further or _hides(attention_mask) or not query.shape == key.shape == value.shape:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)  # type: ignore[no-any-return]
     images, heads, patches, head_dim = query.shape
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
