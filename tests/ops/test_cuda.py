@@ -49,7 +49,8 @@ def test_every_kernel_compiles(arch):
     kernels = compile_for(arch, "usual", "sample")
     source = "".join(file.read_text() for file in Path(cuda.__file__).parent.rglob("*.py"))
     jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
-    assert {kernel["name"] for kernel in kernels} == {n for n in jitted if f" {n}[" in source}
+    missing = {n for n in jitted if f" {n}[" in source} ^ {kernel["name"] for kernel in kernels}
+    assert missing == ({"_round_rows"} if arch == "86" else set())  # it has no FP8 tensor cores
     assert any(kernel["fp8_mma"] for kernel in kernels) == (arch != "86")
 
 
