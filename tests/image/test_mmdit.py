@@ -41,7 +41,7 @@ def inputs(images, height, width, words):
 )
 def test_matches_diffusers_as_shapes_grow_and_recur(head_dim, dtype, options):
     theirs = network(head_dim, dtype, **options)
-    ours = Mmdit(theirs, threads=2)
+    ours = Mmdit(theirs, threads=2, precision="none")
     for shape in [(1, 2, 2, 1), (3, 6, 10, 7), (1, 2, 2, 1), (5, 12, 12, 70), (3, 6, 10, 7)] * 2:
         given = inputs(*shape)
         torch.testing.assert_close(ours(*given)[0], theirs(*given).sample, atol=2e-4, rtol=1e-4)

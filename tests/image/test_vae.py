@@ -64,7 +64,7 @@ def wide_vae(kind):
 
 @pytest.mark.parametrize(
     ("kind", "precision", "error"),
-    [("kl", "none", 1e-4), ("kl", "auto", 0.01), ("flux2", "auto", 0.01), ("qwen", "none", 1e-4)],
+    [("kl", "none", 1e-4), ("kl", "auto", 2e-3), ("flux2", "auto", 2e-3), ("qwen", "none", 1e-4)],
 )
 def test_the_kernels_decode_and_encode_as_diffusers_does(kind, precision, error):
     autoencoder = wide_vae(kind)
@@ -82,6 +82,15 @@ def test_the_kernels_decode_and_encode_as_diffusers_does(kind, precision, error)
     with_gradient = autoencoder.decode(latents.requires_grad_())
     assert with_gradient.requires_grad
     torch.testing.assert_close(with_gradient, expected[0], atol=1e-4, rtol=0)
+
+
+def test_activations_beyond_float16s_range_survive():
+    autoencoder = wide_vae("kl")
+    autoencoder.vae.requires_grad_(False).decoder.conv_in.weight *= 1e6
+    expected = autoencoder.decode(latents := torch.randn(1, 4, 8, 8) / 10)
+    assert autoencoder.vae.decoder.conv_in(latents * 5).abs().max() > 1e5
+    use_kernels(autoencoder.vae, "auto")
+    assert (autoencoder.decode(latents) - expected).std() < 2e-3 * expected.std()
 
 
 def test_threads_do_not_change_a_convolution_and_a_large_mean_keeps_its_variance():

@@ -49,11 +49,6 @@ def is_large(layer: Any) -> bool:
     return type(layer) is nn.Linear and layer.weight.numel() >= LARGE
 
 
-def is_rounded(weight: Tensor, precision: Precision) -> bool:
-    """`auto` keeps a quantized weight packed, and a plain one exact."""
-    return isinstance(weight, LazyTensor) or (precision != "auto" and weight.numel() >= LARGE)
-
-
 def narrowest(weight: Tensor) -> Matrix:
     """In the narrowest form that loses nothing."""
     if isinstance(weight, LazyTensor):
@@ -66,13 +61,10 @@ def pack_on_cpu(network: nn.Module, precision: Precision) -> None:
     """No gradient passes through it afterwards."""
     from latentgate_models.ops.cpu.dit import DitOps
 
-    ops = cache(lambda precision: DitOps(torch.get_num_threads(), precision))
-
-    def convert(layer: nn.Linear) -> nn.Module:
-        own = precision if is_rounded(layer.weight, precision) else "none"
-        return KernelLinear(ops(own), narrowest(layer.weight), layer.bias)
-
-    swap_linears(network, is_large, convert)
+    ops = cache(lambda: DitOps(torch.get_num_threads(), precision))
+    swap_linears(
+        network, is_large, lambda layer: KernelLinear(ops(), narrowest(layer.weight), layer.bias)
+    )
 
 
 def pack_on_gpu(network: nn.Module, device: torch.device, precision: Precision) -> None:
@@ -84,9 +76,9 @@ def pack_on_gpu(network: nn.Module, device: torch.device, precision: Precision) 
 
         return CheckedCudaOps(str(device), quantize=precision, invariant_kernels=False)
 
-    rounding: Precision = "auto" if precision in ("none", "bf16") else precision
+    rounds = precision in ("int8", "int4", "fp8")
     swap_linears(
         network,
-        lambda layer: is_large(layer) and is_rounded(layer.weight, rounding),
+        lambda layer: is_large(layer) and (rounds or isinstance(layer.weight, LazyTensor)),
         lambda layer: KernelLinear(ops(), stored(layer.weight), layer.bias),
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from latentgate_models.image.linears import is_rounded, narrowest
+from latentgate_models.image import linears
 from latentgate_models.image.lora.adapters import Selection, Terms
 from latentgate_models.ops import Weight
 from latentgate_models.ops.cpu.dit import DitOps
@@ -66,7 +66,7 @@ class Stream:
 
 class Mmdit:
     def __init__(self, network: Any, threads: int, precision: Precision = "auto") -> None:
-        self._ops, self._precision = DitOps(threads, precision), precision
+        self._ops = DitOps(threads, precision)
         self._names = {id(layer): name for name, layer in network.named_modules()}
         self._terms: dict[tuple[str, str], tuple[Weight, Weight, int]] = {}  # down, up and rank
         self._selection: Selection = ()
@@ -212,9 +212,10 @@ class Mmdit:
         """The layers side by side."""
         weight = torch.cat([layer.weight.flatten(1) for layer in layers])
         bias = torch.cat([layer.bias for layer in layers])
-        exact, size = not is_rounded(weight, self._precision), len(layers[0].bias)
+        exact = min(weight.shape) ** 2 < linears.LARGE  # rounding a narrow layer saves little
+        size = len(layers[0].bias)
         names = {
             self._names[id(layer)]: slice(i * size, (i + 1) * size)
             for i, layer in enumerate(layers)
         }
-        return Linear(self._ops.pack(narrowest(weight), bias, exact), names)
+        return Linear(self._ops.pack(linears.narrowest(weight), bias, exact), names)

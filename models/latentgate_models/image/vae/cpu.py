@@ -17,7 +17,7 @@ from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from latentgate_models.image.vae import encode_decode, tiling
-from latentgate_models.ops.cpu.conv.backend import Activation, ConvOps, Filter
+from latentgate_models.ops.cpu.conv.backend import Activation, ConvOps, Filter, unit_of
 from latentgate_models.ops.layer import PackedLinear
 from latentgate_models.ops.rounding import Precision
 
@@ -54,7 +54,7 @@ def _is_supported(half: Any, config: Any) -> bool:
 
 
 class KernelForward:
-    """Images are kept in bfloat16 between layers, unless they are `exact` and not very large."""
+    """Images are kept in 16 bits between layers, unless they are `exact` and not very large."""
 
     def __init__(self, half: Any, ops: ConvOps, exact: bool) -> None:
         self._ops, self._exact, self._in_torch = ops, exact, half.forward
@@ -79,7 +79,7 @@ class KernelForward:
 
     def _forward(self, x: Tensor) -> Tensor:
         exact = self._exact and x[..., 0].numel() * self._growth <= encode_decode.WHOLE_PIXELS
-        kept = torch.float32 if exact else tiling.KEPT
+        kept = torch.float32 if exact else torch.float16
         x = self._in_bands(self._first, x, kept, self._first.out_channels)
         for layer in self._layers:
             x = layer(x)
@@ -111,7 +111,7 @@ class KernelForward:
             fits = channels <= x.shape[2]
             out = x[..., :channels] if fits else self._ops.image(len(x), *inner.shape[1:], x.dtype)
             for source, target in zip(x.split(rows), out.split(rows), strict=True):
-                target.copy_(shortcut(source))
+                target.copy_(_in_units(shortcut, source, x.dtype, x.dtype))
             x = out
         self._ops.convolve(inner, self._activation(resnet.norm2, inner), second, x, add=True)
         return x
@@ -122,13 +122,13 @@ class KernelForward:
         return out
 
     def _attention(self, layer: nn.Module, x: Tensor) -> Tensor:
-        whole = x.permute(2, 0, 1)[None].float()
-        return x.copy_(self._on_frame(layer, whole)[0].permute(1, 2, 0))
+        out = _in_units(partial(self._on_frame, layer), x.permute(2, 0, 1)[None], x.dtype, x.dtype)
+        return x.copy_(out[0].permute(1, 2, 0))
 
     def _activation(self, norm: Any, x: Tensor) -> Activation:
         if self._video:
             gain = norm.gamma.flatten() * norm.scale
-            return Activation(gain, torch.zeros_like(gain), unit=True)
+            return Activation(gain, torch.zeros_like(gain), by_length=True)
         mean, variance = self._ops.group_moments(x, norm.num_groups)
         gain = norm.weight * (variance + norm.eps).rsqrt()
         return Activation(gain, norm.bias - mean * gain)
@@ -137,12 +137,18 @@ class KernelForward:
         self, layer: nn.Module, x: Tensor, kept: torch.dtype, channels: int = 0
     ) -> Tensor:
         """For the few convolutions that torch runs: those with a stride, or with few inputs."""
-        whole, run = x.permute(2, 0, 1)[None], partial(self._on_frame, layer)
+        run = partial(_in_units, partial(self._on_frame, layer), given=x.dtype, kept=kept)
+        whole = x.permute(2, 0, 1)[None]
         out = tiling.in_bands(run, whole, dtype=torch.float32, kept=kept, channels=channels)
         return out[0].permute(1, 2, 0)
 
     def _on_frame(self, layer: nn.Module, x: Tensor) -> Tensor:
         return layer(x[:, :, None])[:, :, 0] if self._video else layer(x)
+
+
+def _in_units(layer: Layer, x: Tensor, given: torch.dtype, kept: torch.dtype) -> Tensor:
+    """A layer of torch's, from an image's stored numbers to those to store."""
+    return layer(x.float() * unit_of(given)) / unit_of(kept)
 
 
 def _layers(block: Any) -> Iterator[nn.Module]:

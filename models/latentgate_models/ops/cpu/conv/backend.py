@@ -9,12 +9,17 @@ from torch.nn.functional import pad
 
 from latentgate_models.ops.cpu.backend import CpuOps
 from latentgate_models.ops.cpu.conv import kernels
-from latentgate_models.ops.cpu.conv.transforms import POINTS, TILE
+from latentgate_models.ops.cpu.conv.transforms import HALF_UNIT, POINTS, TILE
 from latentgate_models.ops.cpu.runtime.memory import Arena
 from latentgate_models.ops.cpu.tile import PANEL
 
 ACROSS, DOWN = 8, 8  # tiles of one task, which share each pass over the filters
 MARGIN = 16  # numbers after each row of scratch, which spread the rows over the cache's sets
+
+
+def unit_of(dtype: torch.dtype) -> float:
+    """What 1 stands for in an image of this type."""
+    return HALF_UNIT if dtype == torch.float16 else 1.0
 
 
 class Filter(NamedTuple):
@@ -31,11 +36,11 @@ class Filter(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """silu(x gain + shift), or with `unit`, the same of each pixel's x over its length."""
+    """silu(x gain + shift), or with `by_length`, the same of each pixel's x over its length."""
 
     gain: Tensor
     shift: Tensor
-    unit: bool = False
+    by_length: bool = False
 
 
 class ConvOps(CpuOps):
@@ -50,7 +55,7 @@ class ConvOps(CpuOps):
         sums = torch.zeros(len(x), 2, x.shape[2])
         self._launch(kernels.moments, len(x), x, sums)
         first, second = (sums.double().sum(0) / x[..., 0].numel()).view(2, groups, -1)
-        means = x[0, 0].view(groups, -1) + first
+        means = x[0, 0].double().view(groups, -1) * unit_of(x.dtype) + first
         mean = means.mean(1, keepdim=True)
         variance = (second - first**2 + (means - mean) ** 2).mean(1, keepdim=True).clamp(min=0)
         return mean.expand_as(means).flatten().float(), variance.expand_as(means).flatten().float()
@@ -85,7 +90,7 @@ class ConvOps(CpuOps):
 
         norm, affine = kernels.PLAIN, torch.empty(2, 0)
         if activation:
-            norm = kernels.PIXEL_NORM if activation.unit else kernels.GROUP_NORM
+            norm = kernels.PIXEL_NORM if activation.by_length else kernels.GROUP_NORM
             affine = torch.stack([activation.gain, activation.shift])
         rows, columns = math.ceil(len(out) / TILE), math.ceil(out.shape[1] / (ACROSS * TILE))
         down = min(max(rows * columns // threads, 1), DOWN)  # so that every thread has a task

@@ -1,4 +1,4 @@
-"""The kernels of a convolution. An image is [height, width, channels], in float32 or bfloat16."""
+"""The kernels of a convolution. An image is [height, width, channels], in float32 or float16."""
 
 import numpy as np
 

@@ -13,13 +13,11 @@ from numba.extending import intrinsic
 
 from latentgate_models.ops.cpu.tile import row_address
 from latentgate_models.ops.cpu.vector import (
-    BFLOAT16,
+    FLOAT16,
     FLOATS,
-    I16,
     I64,
     LANES,
     VECTOR,
-    WORDS,
     emit_fma,
     emit_load,
     emit_store,
@@ -27,6 +25,10 @@ from latentgate_models.ops.cpu.vector import (
 
 TILE, POINTS = 4, 6  # outputs and inputs along a tile's side
 MINUS_ONE = 2  # the point at which an input vanishes if it repeats as a, b, b, c, c, d
+# An image in float16 holds its values over this, as SDXL's VAE passes that type's largest number.
+# bfloat16 would move a pixel by up to 2 of 255.
+HALF_UNIT = 256.0
+HALVES = ir.VectorType(ir.HalfType(), LANES)
 
 
 def _times(matrix: Sequence[Sequence[float]]) -> Any:
@@ -82,34 +84,27 @@ transform_output = _times(  # Aᵀ
 )
 
 
-def _words(value: int) -> ir.Value:
-    return WORDS([value] * LANES)
-
-
 @intrinsic
 def read(_: Any, row: Any, at: Any) -> Any:
-    """row[at : at + LANES], of float32 or bfloat16."""
+    """row[at : at + LANES], of float32 or float16."""
 
     def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> ir.Value:
         address = b.gep(context.make_array(row)(context, b, values[0]).data, [values[1]])
-        if row.dtype != BFLOAT16:
+        if row.dtype != FLOAT16:
             return emit_load(b, address, None)
-        halves = b.load(b.bitcast(address, ir.VectorType(I16, LANES).as_pointer()), align=2)
-        return b.bitcast(b.shl(b.zext(halves, WORDS), _words(16)), FLOATS)
+        halves = b.load(b.bitcast(address, HALVES.as_pointer()), align=2)
+        return b.fmul(b.fpext(halves, FLOATS), FLOATS([HALF_UNIT] * LANES))
 
     return VECTOR(row, types.intp), generate
 
 
 @intrinsic
 def write(_: Any, row: Any, at: Any, x: Any) -> Any:
-    """To bfloat16 it rounds to the nearest, and ties away from zero."""
-
     def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> None:
         address = b.gep(context.make_array(row)(context, b, values[0]).data, [values[1]])
         value = values[2]
-        if row.dtype == BFLOAT16:
-            rounded = b.lshr(b.add(b.bitcast(value, WORDS), _words(1 << 15)), _words(16))
-            value = b.trunc(rounded, ir.VectorType(I16, LANES))
+        if row.dtype == FLOAT16:
+            value = b.fptrunc(b.fmul(value, FLOATS([1 / HALF_UNIT] * LANES)), HALVES)
         emit_store(b, address, value)
 
     return types.void(row, types.intp, VECTOR), generate
