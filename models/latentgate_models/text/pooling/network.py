@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
+from latentgate_models.loader.checkpoint import read_config
 from latentgate_models.ops import Attention, Ops, Span
 from latentgate_models.ops.cpu import encoder
 from latentgate_models.ops.cpu.backend import CpuOps
@@ -26,6 +27,7 @@ from latentgate_models.text.pooling.inputs import Input
 logger = logging.getLogger(__name__)
 
 IMPLEMENTATION = "latentgate_packed"
+WIDE = None, torch.float32  # older configs state no type
 CLASSES = "AutoModel", "AutoModelForSequenceClassification", "AutoModelForCausalLM"
 
 
@@ -33,14 +35,13 @@ class PoolingNetwork:
     def __init__(self, config: PoolingConfig, ops: Ops) -> None:
         folder, self._ops = config.transformer.folder, ops
         self._one_row = config.task != TASKS[0]  # of logits, and not one for each token
-        kind, options = getattr(transformers, CLASSES[TASKS.index(config.task)]), {}
+        kind, options = getattr(transformers, CLASSES[TASKS.index(config.task)]), dict[str, Any]()
+        own = read_config(folder)
         if not self._one_row:  # checkpoints may lack the pooler, which no embedding depends on
-            own = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            if (
-                "add_pooling_layer"
-                in inspect.signature(transformers.MODEL_MAPPING[type(own)]).parameters
-            ):
-                options["add_pooling_layer"] = False
+            accepted = inspect.signature(transformers.MODEL_MAPPING[type(own)]).parameters
+            options |= {"add_pooling_layer": False} if "add_pooling_layer" in accepted else {}
+        if isinstance(ops, CpuOps) and ops._precision == "auto" and own.dtype in WIDE:
+            options["dtype"] = torch.float16  # which is multiplied at twice the rate
         self._network = network = load_network(kind, folder, ops, **options)
         text = network.config.get_text_config()
         # RoBERTa's positions start after its padding token's id, and skip that token.
