@@ -69,6 +69,12 @@ def test_real_embeddings(name, packs):
     assert_close(compute(engine, EmbedRequest(texts, truncate=-1)), expected)
 
 
+def test_the_default_precision_stays_close_to_float32(mini):
+    request = EmbedRequest([*TEXTS, LONG], truncate=-1)
+    errors = compute(load(locate(MINI), CpuOps(quantize="auto")), request) - compute(mini, request)
+    assert 0 < np.abs(errors).max() < 1e-3
+
+
 def test_real_scores():
     engine = load(folder := locate("cross-encoder/ms-marco-MiniLM-L6-v2"))
     assert (engine.info.kind, engine.network.packs) == ("rerank", True)
