@@ -23,7 +23,7 @@ def uploads(first, *more):
     ("name", "images", "options"),
     [
         ("klein", [WIDE], {"guidance_scale": 1.0}),
-        ("klein-base", [WIDE, TALL], {}),
+        pytest.param("klein-base", [WIDE, TALL], {}, marks=pytest.mark.slow),
         ("flux2-dev", [TALL, WIDE], {}),
         pytest.param("kontext", [WIDE], {"max_area": 48 * 32}, marks=pytest.mark.slow),
         pytest.param("qwen-image-edit", [WIDE], QWEN, marks=pytest.mark.slow),
@@ -61,7 +61,10 @@ def test_without_a_size_flux2_draws_the_size_that_its_pipeline_does(family):
     assert distance(draw(engine, PROMPT, **uploads(WIDE), **both), theirs) <= 1
 
 
-@pytest.mark.parametrize(("name", "size"), [("flux-dev", (296, 220)), ("sd3", (36, 28))])
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [pytest.param("flux-dev", (296, 220), marks=pytest.mark.slow), ("sd3", (36, 28))],
+)
 def test_a_phone_photo_gets_a_size_in_its_shape(family, name, size):
     photo = encoded(Image.fromarray(scene()).resize((4032, 3024)), "JPEG")
     assert family(name).engine.prepare(job(image=photo), []).settings.size == size

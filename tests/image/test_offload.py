@@ -11,7 +11,7 @@ def in_host_memory(module):
     return all(weight.is_meta for weight in module.parameters())
 
 
-@pytest.mark.parametrize("name", ["flux-dev", "klein"])
+@pytest.mark.parametrize("name", ["flux-dev", pytest.param("klein", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("spare", "encoders", "blocks"),
     [

@@ -91,7 +91,16 @@ def engine(family):
     assert (engine.step(), engine.room(), threading.active_count()) == ([], 1, threads)
 
 
-@pytest.mark.parametrize("build", [sana, auraflow, lumina2, chroma, cogview3, playground])
+@pytest.mark.parametrize(
+    "build",
+    [
+        auraflow,
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in (sana, lumina2, chroma, cogview3, playground)
+        ),
+    ],
+)
 def test_matches_the_pipeline_at_its_own_guidance(family, build):
     _, pipeline, engine = family(build)
     theirs = oracle(pipeline, prompt=PROMPT, width=48, height=32, num_inference_steps=3)
@@ -107,6 +116,7 @@ def test_a_requests_fields_become_its_arguments(family, engine):
     assert told == both | {"prompt": PROMPT, "width": 32, "height": 32, "seed": 7, "model": "base"}
 
 
+@pytest.mark.slow
 def test_a_pipeline_that_takes_images_edits(family):
     _, pipeline, engine = family(klein_kv)
     images = [scene(64, 64), scene(80, 64)]
@@ -117,6 +127,7 @@ def test_a_pipeline_that_takes_images_edits(family):
         engine.prepare(job(**uploads, mask=encoded(hole())), [])
 
 
+@pytest.mark.slow
 def test_the_start_says_so_and_the_kernels_are_under_it(family, caplog):
     folder, _, engine = family(playground)
     assert any(isinstance(m, PackedLinear) for m in engine.pipeline.parts["unet"].modules())

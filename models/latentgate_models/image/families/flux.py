@@ -80,12 +80,12 @@ class FluxKontext(Flux1):
 class Flux2(FlowFamily):
     """FLUX.2 dev."""
 
-    guidance = "embedded"
     references = range(MAX_UPLOADS + 1)
     layers = 10, 20, 30  # of the encoder; their outputs, side by side, are the text tokens
 
     def __init__(self, components: Components) -> None:
         super().__init__(components, Defaults(50, 4.0, None, 512))
+        self.guidance = "embedded"
         self._load(components, transformers.Mistral3ForConditionalGeneration, _as_mistral_chat)
 
     def _load(self, components: Components, encoder: Any, template: Any) -> None:

@@ -136,8 +136,9 @@ class InputProcessor:
                 negative = self._truncate(request, request.negative_prompt, "negative_prompt")
             condition, uncond = self._condition(job, lora, prompt.kept, references), None
             if family.guides(settings.guidance_scale):
+                text = negative.kept if negative else None
                 try:
-                    uncond = self._condition(job, lora, negative and negative.kept, references)
+                    uncond = self._condition(job, lora, text, references)
                 except RequestError as error:
                     raise RequestError(str(error), "negative_prompt") from None
                 condition, uncond = family.align(condition, uncond)

@@ -4,7 +4,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from diffusers.models.autoencoders.autoencoder_kl_qwenimage import QwenImageCausalConv3d
+from diffusers.models.autoencoders.autoencoder_kl_qwenimage import (
+    QwenImageCausalConv3d,
+    QwenImageRMS_norm,
+)
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -96,6 +99,14 @@ class Vae(Autoencoder):
         return latents * self._std + self._mean
 
 
+class _ChannelNorm(QwenImageRMS_norm):
+    """torch's `normalize` is several times slower than a sum along an axis that is not the last."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        squares = x.square().sum(1, keepdim=True, dtype=torch.float32).clamp_(min=1e-24)
+        return (x * (self.scale * squares.rsqrt_()).to(x.dtype)).mul_(self.gamma).add_(self.bias)
+
+
 class FrameVae(Vae):
     """Qwen-Image's: a video VAE, run on one frame.
 
@@ -109,7 +120,10 @@ class FrameVae(Vae):
         self.factor = self._vae_factor = vae.spatial_compression_ratio
         moments = torch.tensor([config.latents_mean, config.latents_std], device=vae.device)
         self._mean, self._std = moments[..., None, None]
-        for layer in vae.modules():  # the other slices of a kernel would only meet padding
+        for layer in vae.modules():
+            if isinstance(layer, QwenImageRMS_norm):
+                layer.__class__ = _ChannelNorm
+            # The other slices of a kernel would only meet padding.
             if isinstance(layer, QwenImageCausalConv3d) and layer._padding[4]:
                 layer.weight.data = layer.weight[:, :, -1:].contiguous()
                 layer._padding = (*layer._padding[:4], 0, 0)

@@ -18,7 +18,7 @@ PLAIN, RMS_NORM, LAYER_NORM = range(3)
 
 
 @helper
-def _inverse_deviation(values: Array, mean: float, eps: float) -> float:
+def _inverse_deviation(values: Array, mean: np.float32, eps: float) -> np.float32:
     squares = splat(0)
     for i in range(0, len(values), LANES):
         centred = load(values, i, mean) - mean
