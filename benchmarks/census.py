@@ -6,6 +6,7 @@ transformers. Results are added to the file RESULTS, and a run goes on from wher
 
 import json
 import logging
+import random
 import sys
 import time
 from collections import defaultdict
@@ -30,7 +31,6 @@ from tests.text.checkpoints import (
     TOWER,
     deltas,
     job,
-    random_tokens,
     run,
     save_byte_tokenizer,
     tokens_of,
@@ -39,7 +39,8 @@ from tests.text.checkpoints import (
 LAYERS = 6
 LIMITS = Limits(cache_bytes=128 << 20, max_sequences=4, step_tokens=50)
 MOST_PARAMETERS = 60e6
-PROMPTS = [[8 + token % 192 for token in random_tokens(n, seed=n)] for n in (2, 37, 90)]
+# A token that came twice would tie with itself in a layer that keeps only the best keys.
+PROMPTS = [random.Random(n).sample(range(8, 200), n) for n in (2, 37, 90)]
 TOLERANCE = 1e-3  # of a logprob
 # Fields whose defaults leave out a family's own kind of layer, or are not valid.
 HEAD = {"head_dim": 128}

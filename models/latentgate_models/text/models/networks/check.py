@@ -101,7 +101,8 @@ def check(config: PreTrainedConfig) -> Verdict:
 class Twin:
     def __init__(self, config: PreTrainedConfig) -> None:
         generator, lengths = torch.Generator().manual_seed(0), map(sum, zip(*STEPS, strict=True))
-        self._sequences = [torch.randint(8, 200, (n,), generator=generator) for n in lengths]
+        # No token comes twice, or its keys would tie where a layer keeps only the best.
+        self._sequences = [8 + torch.randperm(192, generator=generator)[:n] for n in lengths]
         self._expected = cache(lambda seed: self.own_logits(randomize(self._build(), seed)))
         failure = ValueError("it stays too large")
         for fields in twin_configs(config):
