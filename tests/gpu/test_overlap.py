@@ -93,7 +93,9 @@ def test_every_token_but_the_last_goes_ahead(folder, options):
     assert ("stop" in finishes) == (len(options) > 1 and "n" not in options)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", pytest.param("gemma4_text", marks=pytest.mark.slow)]
+)
 def test_transformers_networks_go_ahead_too(tmp_path, family):
     """One has recurrent state. The other has windows, and reads its tokens in every layer."""
     save_random(tmp_path, family, **GEMMA_4 if family == "gemma4_text" else DELTA_RULE)

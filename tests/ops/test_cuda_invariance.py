@@ -30,7 +30,7 @@ def ops(name):
     return ops
 
 
-@pytest.mark.parametrize("format", [None, "Q4_K"])
+@pytest.mark.parametrize("format", [None, pytest.param("Q4_K", marks=pytest.mark.slow)])
 def test_a_rows_product(ops, format):
     weight = random_weight(format, 70, 2048) if format else randn(70, 2048, ops=ops) / 64
     x, start, bias = randn(130, 2048, ops=ops), randn(130, 70, ops=ops), randn(70, ops=ops)

@@ -95,7 +95,9 @@ def test_fp8_tensor_cores_take_rows_rounded_as_torch_rounds_them(name, monkeypat
     assert linear(ops, x, weight).isnan().all(1).tolist() == [True] + [False] * (rows - 1)
 
 
-@pytest.mark.parametrize(("kv_heads", "head_dim"), [(3, 20), (1, 64)])
+@pytest.mark.parametrize(
+    ("kv_heads", "head_dim"), [pytest.param(3, 20, marks=pytest.mark.slow), (1, 64)]
+)
 def test_the_fp8_kv_cache_holds_each_token_at_its_own_scale(name, kv_heads, head_dim):
     ops, config = backends.make(name, fp8_cache=True), Attention(2**-13)
     q, k, v = qkv(70, 3, kv_heads, head_dim, ops)

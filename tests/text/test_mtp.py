@@ -90,7 +90,9 @@ def test_the_heads_logits_are_transformers_own(deepseek, monkeypatch):
         torch.testing.assert_close(ours, model.lm_head(out[0, -1]), atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "family", ["deepseek_v3", pytest.param("qwen3_5_moe", marks=pytest.mark.slow)]
+)
 def test_drafts_save_steps_and_change_no_token(tmp_path, deepseek, family):
     folder = deepseek if family == "deepseek_v3" else tmp_path
     if folder is tmp_path:
@@ -109,6 +111,7 @@ def test_drafts_save_steps_and_change_no_token(tmp_path, deepseek, family):
     )
 
 
+@pytest.mark.slow
 def test_preemption_and_a_cancel(deepseek):
     plain = load_text_engine(deepseek, CpuOps(), LIMITS, speculate=False)
     tight = load_text_engine(deepseek, CpuOps(), Limits(170_000, step_tokens=50), draft="mtp")
@@ -120,6 +123,7 @@ def test_preemption_and_a_cancel(deepseek):
     assert tight.scheduler.preemptions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "olmo2"])
 def test_a_checkpoint_with_no_head_is_refused(tmp_path, family):
     save_random(tmp_path, family)
