@@ -24,7 +24,7 @@ class KernelLinear(PackedLinear):
         self._handle, _by_handle[id(self)] = torch.tensor(id(self)), self
 
     @property
-    def weight(self) -> Tensor:  # type: ignore[override]
+    def weight(self) -> Tensor:
         """T5 and others ask for its type at every call, which must not unpack it."""
         ops, packed, count = self._ops, self._packed, self.out_features
         shape = count, self.in_features

@@ -170,7 +170,8 @@ class Mmdit:
         for weight, heads in zip(attention.norms, stream.qkv.flatten(0, 1).unbind(1), strict=False):
             self._ops.norm(heads, weight, 1e-6, heads)
 
-    def _add(self, x: Tensor, weight: Linear, gate: Tensor, stream: Stream) -> None:
+    def _add(self, x: Tensor, weight: Linear | None, gate: Tensor, stream: Stream) -> None:
+        assert weight is not None
         self._linear(x, weight, stream.normed)
         self._ops.add_gated(stream.normed, gate, stream.x)
 

@@ -45,7 +45,8 @@ def read_terms(name: str, path: Path, components: Components) -> dict[Place, Ter
         if not (targets := layers.targets(stored, len(up))):
             raise LoadError(f"LoRA {name} adapts {stored}, which is not a layer of this model")
         for place, rows in targets.items():
-            shape = components.networks[place[0]].get_submodule(place[1]).weight.shape
+            layer: Any = components.networks[place[0]].get_submodule(place[1])
+            shape = layer.weight.shape
             fitting = (shape[0], len(down), shape[1:].numel())
             if (len(rows), up[0].numel(), down[0].numel()) != fitting:
                 raise LoadError(f"LoRA {name} was made for a model of another size: see {stored}")
@@ -63,7 +64,7 @@ class _Layers:
 
     def __init__(self, components: Components) -> None:
         networks = self._networks = components.networks
-        self._pipeline = getattr(diffusers, components.index["_class_name"], None)
+        self._pipeline: Any = getattr(diffusers, components.index["_class_name"], None)
         self._denoiser = next((name for name in DENOISERS if name in networks), "")
         self._t5 = components.t5
         self._places = {

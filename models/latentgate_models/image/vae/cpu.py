@@ -109,7 +109,7 @@ class KernelForward:
         if shortcut:
             channels, rows = inner.shape[2], max(BAND // x[0].numel(), 1)
             fits = channels <= x.shape[2]
-            out = x[..., :channels] if fits else self._ops.image(len(x), *inner.shape[1:], x.dtype)
+            out = x[..., :channels] if fits else torch.empty_like(inner)
             for source, target in zip(x.split(rows), out.split(rows), strict=True):
                 target.copy_(_in_units(shortcut, source, x.dtype, x.dtype))
             x = out
