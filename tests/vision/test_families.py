@@ -61,7 +61,13 @@ def assert_reads_images(engine, model, processor):
     return jobs, logs
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=() if name in ("qwen3_vl", "gemma3") else pytest.mark.slow)
+        for name in FAMILIES
+    ],
+)
 def test_chunked_and_batched_then_cached_then_resumed(tmp_path, family):
     model, processor = save_family(tmp_path, family)
     engine = load(tmp_path)
@@ -74,6 +80,7 @@ def test_chunked_and_batched_then_cached_then_resumed(tmp_path, family):
     assert deltas(*run(engine, elsewhere, log=deltas(logs[2])[:5])) == deltas(logs[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_the_per_sequence_path_and_a_tower_in_plain_torch(tmp_path, monkeypatch, family):
     monkeypatch.setattr(network_load, "choose_path", lambda _: check.Verdict("per-sequence", ""))
@@ -92,6 +99,7 @@ def engine(qwen):
     return load(qwen[0])
 
 
+@pytest.mark.slow
 def test_a_preempted_prompt_is_computed_again_with_its_images(qwen, engine):
     small = load(qwen[0], Limits(cache_bytes=300 << 10, step_tokens=50))
     jobs = [job(str(i), chat(user(noise(i), "?")), 100) for i in range(4)]
@@ -162,6 +170,7 @@ def test_a_text_model_refuses_images(tmp_path):
         load(tmp_path).prepare(job("1", chat(user(CAT))), [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["no processor", "wrong positions"])
 def test_a_checkpoint_whose_images_would_be_wrong_serves_only_text(tmp_path, monkeypatch, fault):
     model, _ = save_family(tmp_path, "qwen3_vl")

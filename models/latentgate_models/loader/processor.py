@@ -31,9 +31,8 @@ def read_processor(folder: Path, config: PreTrainedConfig) -> Any:
     # Its other parts, for video and sound, would need further libraries.
     unchecked = {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
     absent = dict.fromkeys(kind.get_attributes(), False)
-    return type(kind.__name__, (kind,), unchecked).from_pretrained(
-        folder, trust_remote_code=False, **absent | parts
-    )
+    lenient: Any = type(kind.__name__, (kind,), unchecked)
+    return lenient.from_pretrained(folder, trust_remote_code=False, **absent | parts)
 
 
 def _image_processor(folder: Path, config: PreTrainedConfig) -> Any:

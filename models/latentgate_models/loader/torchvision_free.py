@@ -34,7 +34,7 @@ def transformers_class(name: str) -> Any:
 
 def resize(images: Tensor, size: Sequence[int], interpolation: str, antialias: bool) -> Tensor:
     """[images, channels, height, width]"""
-    return functional.interpolate(images, list(size), mode=interpolation, antialias=antialias)  # type: ignore[no-any-return]
+    return functional.interpolate(images, list(size), mode=interpolation, antialias=antialias)
 
 
 def pad(
@@ -48,4 +48,4 @@ def pad(
 
 def normalize(images: Tensor, mean: Any, std: Any, inplace: bool = False) -> Tensor:
     mean, std = (torch.as_tensor(x, dtype=images.dtype).view(-1, 1, 1) for x in (mean, std))
-    return (images - mean) / std  # type: ignore[no-any-return]
+    return (images - mean) / std

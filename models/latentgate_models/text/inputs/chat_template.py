@@ -78,7 +78,7 @@ class ChatTemplate:
 
     def tokenize(self, rendered: str) -> list[int]:
         with _refusing():
-            return encode_marked_chat(self._tokenizer, rendered)  # type: ignore[no-any-return]
+            return encode_marked_chat(self._tokenizer, rendered)
 
     def render(self, chat: Chat, now: int, max_bytes: int) -> str:
         if not self._source:

@@ -93,9 +93,8 @@ class InputProcessor:
         images: ImageInputs | str = TEXT_ONLY,
     ) -> None:
         """`defaults` is its generation config. A string says why it reads no images."""
-        self._images, self.image_refusal = (
-            (None, images) if isinstance(images, str) else (images, "")
-        )
+        self._images = None if isinstance(images, str) else images
+        self.image_refusal = images if isinstance(images, str) else ""
         self.context_length, self.adapters = context_length, tuple(adapters)
         self._vocabulary, self._defaults = vocabulary, defaults
         self._template, self._special = ChatTemplate(vocabulary), add_special_tokens

@@ -50,6 +50,7 @@ class ImageEncoder:
         if isinstance(ops, CpuOps):
             cpu.swap_layers(towers, ops)
         owner._modules = {**owner._modules, **towers}
+        module: Any
         for module in towers.modules():
             module.encoder_ops = ops
             if getattr(module, "_supports_sdpa", False) and module.config is not network.config:
@@ -106,7 +107,7 @@ def _attention(
         causal = getattr(module, "is_causal", True)
     further = {name for name, x in options.items() if isinstance(x, Tensor)} - UNUSED
     if causal or further or _hides(attention_mask) or not query.shape == key.shape == value.shape:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)  # type: ignore[no-any-return]
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     images, heads, patches, head_dim = query.shape
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     starts = list(range(0, len(q) + 1, patches))
