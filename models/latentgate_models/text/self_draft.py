@@ -27,6 +27,7 @@ LONG_LOOKUP = 4  # tokens; a prompt lookup that is sure of as many is better, as
 # A token is accepted about as often as this power of the probability that the copy gives it.
 SHARPNESS = 0.35
 SLOWEST = 0.65  # of a plain pass's time; a copy that measures slower is dropped
+FASTEST = 0.25  # less is a busy machine's noise, and would make every draft too long
 RETRY = 32  # tokens, after which a sequence whose drafts do not pay tries another
 
 
@@ -117,7 +118,7 @@ def self_draft(runner: ModelRunner, ops: DraftOps, cache: CacheSize) -> SelfDraf
         ops.drop_draft()
         return None
     logger.info("a 4-bit copy drafts tokens, in %.0f%% of the model's time", 100 * draft / plain)
-    return SelfDraftProposer(runner, ops, draft / plain)
+    return SelfDraftProposer(runner, ops, max(draft / plain, FASTEST))
 
 
 def _next_row(span: Span, ahead: int) -> Span:
