@@ -44,7 +44,7 @@ def oom_kills() -> int:
 
 def _groups(controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, in version 1's tree or else version 2's."""
-    paths = {}
+    paths: dict[str, str] = {}
     for line in _read(MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), path)

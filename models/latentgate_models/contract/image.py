@@ -13,7 +13,7 @@ def format_size(size: Size) -> str:
     return f"{size[0]}x{size[1]}"
 
 
-class Lora(Value, frozen=True):
+class Lora(Value, frozen=True):  # type: ignore[misc]
     """One of the adapters that the operator named."""
 
     name: str

@@ -1,7 +1,7 @@
 """Reads a multimodal checkpoint's processor, for images alone, with no torchvision."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import transformers
 from transformers import PreTrainedConfig, ProcessorMixin
@@ -31,7 +31,7 @@ def read_processor(folder: Path, config: PreTrainedConfig) -> Any:
     # Its other parts, for video and sound, would need further libraries.
     unchecked = {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
     absent = dict.fromkeys(kind.get_attributes(), False)
-    lenient: Any = type(kind.__name__, (kind,), unchecked)
+    lenient = cast(Any, type(kind.__name__, (kind,), unchecked))
     return lenient.from_pretrained(folder, trust_remote_code=False, **absent | parts)
 
 

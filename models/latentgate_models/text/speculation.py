@@ -32,6 +32,7 @@ class Proposer(Protocol):
 
     def follow(self) -> None:
         """After sampling, in a step that does not overlap the next."""
+        return
 
 
 @dataclass

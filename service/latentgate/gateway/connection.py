@@ -38,7 +38,7 @@ class LimitedConnection(HttpToolsProtocol):
         self._timer.cancel()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         """The parser keeps an unfinished header to itself, so it is fed only what is allowed."""
         while data and not self.transport.is_closing():
             if not (room := MAX_HEADER_BYTES - self._header_bytes):

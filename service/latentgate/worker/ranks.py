@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -31,7 +31,7 @@ REPORT_DELAY = 10  # seconds. Most refusals are every rank's, and the first rank
 class Ranks:
     """Starts all ranks but the first, which loads its own engine within the `with` block."""
 
-    def __init__(self, loads: list[Load], backend: str) -> None:
+    def __init__(self, loads: Sequence[Load], backend: str) -> None:
         self._folder, self._closed = TemporaryDirectory(prefix="latentgate-"), False
         self._join = partial(_join, backend, f"file://{self._folder.name}/store", len(loads))
         self._pipes: list[Connection] = []

@@ -88,7 +88,9 @@ def _parse(path: Path, data: mmap.mmap) -> tuple[dict[str, Any], list[tuple[str,
     if version not in (2, 3):  # a big-endian file shows a large number
         raise ValueError(f"GGUF version {version} is not supported: 2 and 3 are, little-endian")
     metadata = {string(): value(*numbers("I")) for _ in range(keys)}
-    table = [(string(), numbers(f"{numbers('I')[0]}Q"), *numbers("IQ")) for _ in range(tensors)]
+    table: list[Any] = [
+        (string(), numbers(f"{numbers('I')[0]}Q"), *numbers("IQ")) for _ in range(tensors)
+    ]
     start = data.tell() + -data.tell() % (metadata.get("general.alignment") or 32)
     entries = []
     for name, sizes, kind, offset in table:

@@ -56,7 +56,8 @@ class OutputParser:
     def allowed(self) -> np.ndarray | None:
         """The mask of the tokens that may come next."""
         reader = self.calls or self._document
-        return self._constraint.allowed(reader and reader.open_key(), self._decoder.getstate()[0])
+        open_key = reader.open_key() if reader else None
+        return self._constraint.allowed(open_key, self._decoder.getstate()[0])
 
     def feed(
         self, piece: bytes, last: bool, may_stop: bool = True, ended: bool = False

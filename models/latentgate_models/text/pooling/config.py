@@ -104,7 +104,7 @@ def _module(root: Path, entry: Json) -> Module:
         raise LoadError(f"{root} has the module {entry['type']}, which is not supported")
     folder = root / entry["path"]
     names = folder.glob("sentence_*_config.json" if kind == "Transformer" else "config.json")
-    options = next(map(_read, names), {})
+    options: Json = next(map(_read, names), {})
     if unknown := {key for key, value in options.items() if value} - set(KEYS[kind].split()):
         raise LoadError(f"{root} sets {min(unknown)} in its {kind} module, which is not supported")
     return Module(kind, folder, options)

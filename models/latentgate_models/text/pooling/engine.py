@@ -88,7 +88,7 @@ class PoolingEngine:
 
     def step(self) -> list[tuple[str, Event]]:
         batch, vectors = list(self._schedule()), defaultdict(list)
-        computed = self._compute([each for _, each in batch]).cpu() if batch else []
+        computed = self._compute([each for _, each in batch]).cpu() if batch else Tensor()
         for (prepared, _), vector in zip(batch, computed, strict=True):
             vectors[prepared].append(vector)
         events: list[tuple[str, Event]] = []

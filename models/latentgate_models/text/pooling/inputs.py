@@ -1,6 +1,7 @@
 """Turns a request's texts into token ids, within the model's length."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from threading import Lock
 from typing import Any, NamedTuple
@@ -96,7 +97,9 @@ class PoolingTokenizer:
             raise RequestError("`prompt_name` needs text, not token ids.", "prompt_name")
         return Input(tokens[: min(end, cut - len(last))] + last if cut else tokens)
 
-    def _encode(self, inputs: list[tuple[str, ...]], prompt: str, cut: int | None) -> list[Input]:
+    def _encode(
+        self, inputs: Sequence[tuple[str, ...]], prompt: str, cut: int | None
+    ) -> list[Input]:
         """Each input is one text or a pair."""
         most = self.length * CHARACTERS_PER_TOKEN
         if not cut and (longest := max(len(text) for each in inputs for text in each)) > most:

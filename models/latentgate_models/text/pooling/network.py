@@ -60,7 +60,7 @@ class PoolingNetwork:
         return self._packed(inputs) if self.packs else self._by_length(inputs)
 
     def _by_length(self, inputs: list[Input]) -> list[Tensor]:
-        groups, outputs = defaultdict(list), {}
+        groups, outputs = defaultdict(list), dict[int, Tensor]()
         for i, each in enumerate(inputs):
             # Decoders' classifiers take one input at a time where they have no padding token.
             groups[i if self._one_row else len(each.tokens)].append(i)
@@ -154,8 +154,8 @@ def padded_attention(q: Tensor, k: Tensor, v: Tensor, starts: list[int]) -> Tens
     """Bidirectional, in plain torch. Only attention sees the padding."""
     lengths = [end - start for start, end in pairwise(starts)]
     real = pad_sequence(q.new_ones(len(q), dtype=torch.bool).split(lengths), batch_first=True)
-    padded = [pad_sequence(x.split(lengths), batch_first=True).transpose(1, 2) for x in (q, k, v)]
-    return scaled_dot_product_attention(*padded, real[:, None, None]).transpose(1, 2)[real]
+    q, k, v = (pad_sequence(x.split(lengths), batch_first=True).transpose(1, 2) for x in (q, k, v))
+    return scaled_dot_product_attention(q, k, v, real[:, None, None]).transpose(1, 2)[real]
 
 
 def _attention(

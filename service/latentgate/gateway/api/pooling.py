@@ -154,7 +154,7 @@ def _usage(done: Event) -> PoolingUsage:
     return PoolingUsage(prompt_tokens=done.input_tokens, total_tokens=done.input_tokens)
 
 
-BACKGROUND = {202: OTHER_RESPONSES[202]}
+BACKGROUND: dict[int | str, Any] = {202: OTHER_RESPONSES[202]}
 
 
 @router.post("/v1/embeddings", response_model=Embeddings, responses=BACKGROUND)

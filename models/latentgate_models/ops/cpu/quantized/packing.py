@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from latentgate_models.ops.cpu.quantized.layout import CHUNK, FP8_STEPS, Layout
 from latentgate_models.ops.cpu.runtime.memory import Arena
 from latentgate_models.ops.cpu.tile import PANEL
 from latentgate_models.ops.cpu.vector import LANES
-from latentgate_models.ops.formats import Quantized
+from latentgate_models.ops.formats import Code, Quantized
 
 SLICE = 1 << 20  # weights packed at once, so that temporaries stay in the cache
 UNITS = {"fp4": 0.5, "fp8": 256.0}  # what the kernel's values must be multiplied by
@@ -52,7 +52,7 @@ class QuantizedPanels(NamedTuple):
         else:
             codes = _read_planes(layout, chunks, panel, column)
         size = self.chunks * CHUNK
-        weight = Quantized(layout.code, _tensor(codes), size, zeros=self.zero, **fields)
+        weight = Quantized(cast(Code, layout.code), _tensor(codes), size, zeros=self.zero, **fields)
         rows = weight.dequantize()[:, :depth]
         return rows.contiguous() if self.order is None else rows[:, self.order[expert].argsort()]
 

@@ -196,7 +196,7 @@ class _QuantizedMatmul(Matmul):
         b, line = self.b, [self._load(block, name, half, FLOATS) for half in range(2)]
         if f"sub{name}" not in (chunk[1].names or ()):
             return line
-        element = _ELEMENTS[chunk[1][f"sub{name}"].base.name]
+        element: Any = _ELEMENTS[chunk[1][f"sub{name}"].base.name]
         kind = ir.VectorType(ir.IntType(element.bitwidth), LANES)
         for half in range(2):
             factors = self._load(chunk, f"sub{name}", 2 * group + half, kind)

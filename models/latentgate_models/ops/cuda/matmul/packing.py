@@ -5,7 +5,7 @@ Codes of five or six bits are split: four are in `codes`, and the others in `hig
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -84,11 +84,12 @@ def quantized_part(weight: Quantized, device: torch.device, fp8_rows: bool) -> P
     zeros, zero = (weight.zeros, 0) if isinstance(weight.zeros, Tensor) else (None, weight.zeros)
     others = weight.scales, zeros, weight.subscales, weight.mins, weight.submins
     groups = (depth if t is None else depth // t.shape[-1] for t in others[2::2])
-    sizes = min(weight.block, depth), *groups
+    sizes = min(weight.block, depth), next(groups), next(groups)
     run = math.gcd(TILE_K, *(size for size in sizes if size < depth))
     only_scales = not zero and all(each is None for each in others[1:])
+    moved: Any = (t if t is None else t.to(device).contiguous() for t in (codes, high, *others))
     return Part(
-        Tensors(*(t if t is None else t.to(device).contiguous() for t in (codes, high, *others))),
+        Tensors(*moved),
         Layout(width, depth, bits, weight.code.startswith("fp"), zero, *sizes, run),
         None if weight.order is None else weight.order.to(device, torch.long),
         fp8_rows and weight.code == "fp8" and only_scales and run == TILE_K,

@@ -73,10 +73,10 @@ class PagedAttention:
             config = replace(config, horizons=self._horizons)
         latent = getattr(module, "latent", None)
         q, k, v = (x[0].transpose(0, 1).to(step.ops.dtype) for x in (query, key, value))
-        padded = [_widened(x, spec.head_dim) for x in (latent.absorb(q) if latent else q, k, v)]
-        out = q.new_empty(padded[0].shape)
-        step.ops.attention(*padded, step.cache(cache, spec), step.batch, config, out)
-        out = out[..., : v.shape[-1]]
+        q, k, v = (_widened(x, spec.head_dim) for x in (latent.absorb(q) if latent else q, k, v))
+        out = q.new_empty(q.shape)
+        step.ops.attention(q, k, v, step.cache(cache, spec), step.batch, config, out)
+        out = out[..., : value.shape[-1]]
         return (latent.expand(out) if latent else out.contiguous())[None], None
 
     def _describe(
@@ -147,7 +147,7 @@ def _describe_mask(
         # A window lets the first token of the second chunk see the one before it.
         indices = torch.tensor([0, 0, local_size, local_size - 1], device=device)
         mask.described = Mask(local_size, chunked=not mask_function(*indices))
-    return mask  # type: ignore[no-any-return]
+    return mask
 
 
 def _look_ahead(
@@ -157,11 +157,11 @@ def _look_ahead(
     rows, first = torch.arange(q_length - 1, device=device), torch.tensor(0, device=device)
     mask: Any = torch.zeros((), device=device).expand(1, 1, q_length, q_length)
     mask.sees_ahead = bool(mask_function(first, first, rows, rows + 1).any())
-    return mask  # type: ignore[no-any-return]
+    return mask
 
 
 def _attend(module: Any, *args: Any, **options: Any) -> tuple[Tensor, None]:
-    return module.paged_attention(module, *args, **options)  # type: ignore[no-any-return]
+    return module.paged_attention(module, *args, **options)
 
 
 AttentionInterface.register(FIRST_PASS, _attend)

@@ -76,7 +76,7 @@ class EmbeddingTable(PackedWeight):
     """A further table, such as of positions: `packed` is the tensor as it was stored."""
 
     def unpack(self) -> Tensor:
-        return self.packed.to(self.ops.dtype)  # type: ignore[no-any-return]
+        return self.packed.to(self.ops.dtype)
 
     def _linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return functional.linear(x, self._unpacked, bias)

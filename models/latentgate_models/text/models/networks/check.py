@@ -137,7 +137,7 @@ class Twin:
 
     def _errors(self, logits: Tensor, seed: int) -> Tensor:
         expected = torch.cat(self._expected(seed))
-        return (logits - expected).norm(dim=1) / expected.norm(dim=1)  # type: ignore[no-any-return]
+        return (logits - expected).norm(dim=1) / expected.norm(dim=1)
 
     def _noise(self, seed: int) -> Tensor:
         """How far transformers' own logits move with the last bits of the embeddings."""

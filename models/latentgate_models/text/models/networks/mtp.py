@@ -72,7 +72,7 @@ class MtpHead(PagedNetwork):
     def _inputs_of(self, tokens: Tensor) -> Tensor:
         network = self.network
         both = network.enorm(self._model.embed(tokens)), network.hnorm(self._hidden[None])
-        return self._project(torch.cat(both, -1))  # type: ignore[no-any-return]
+        return self._project(torch.cat(both, -1))
 
 
 def _keep_hidden_states(network: Any, ops: Ops, rows: int) -> Tensor:

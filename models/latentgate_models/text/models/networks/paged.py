@@ -30,6 +30,7 @@ class PagedNetwork(Network):
         self._token_ids = ops.token_ids if isinstance(ops, AsyncOps) else torch.tensor
         replace_recurrent_layers(self._text, self._step)
         rotaries: dict[Any, rotary.Rotary] = {}
+        module: Any
         for module in self._text.modules():
             module.paged_attention = self._attention
             # It reads the tokens, which would keep the pass out of a CUDA graph.

@@ -186,7 +186,7 @@ class PerSequenceNetwork(Network):
             sequence.cache, sequence.cached = dict([*returned.items()][:1]) or sequence.cache, end
             if not sequence.cache:
                 raise ValueError("it returns no cache")
-        return output.logits[0]  # type: ignore[no-any-return]
+        return output.logits[0]
 
     def _image_arguments(self, sequence: _Sequence, end: int, images: Any) -> dict[str, Any]:
         whole = Span(sequence.tokens[:end], 0, [], 0, images=images)
@@ -208,7 +208,7 @@ def _meet(layer: Callable[..., Tensor], stateful: bool, *args: Any, **options: A
     if stateful:
         inputs = [options["hidden_states"] if "hidden_states" in options else args[0]]
     current.call = _Call(layer, inputs, stateful)
-    return current.parent.switch()  # type: ignore[no-any-return, union-attr]
+    return current.parent.switch()
 
 
 def _tensor_bytes(cache: Mapping[str, Any]) -> int:

@@ -85,11 +85,11 @@ def randomize(twin: Any, seed: int) -> Any:
     for name, parameter in text_modules(twin).named_parameters():
         parameter.uniform_(-1, 1, generator=generator)
         if parameter.ndim > 1:
-            parameter *= (3 / max(parameter.shape[1:])) ** 0.5  # it keeps the variance
+            parameter.mul_((3 / max(parameter.shape[1:])) ** 0.5)  # it keeps the variance
         else:
             parameter.mul_(0.2).add_(0 if "bias" in name else 0.6)
         if name.endswith("A_log"):  # so that a recurrent state lasts for many tokens
-            parameter -= 2.5
+            parameter.sub_(2.5)
     twin.get_input_embeddings().weight.uniform_(-0.5, 0.5, generator=generator)
     return twin
 

@@ -79,7 +79,10 @@ class CallRules:
 
     def _arguments(self, listed: ArgumentList, value: Union) -> str:
         syntax = ObjectSyntax(
-            *map(self._literal, (listed.first, listed.separator, listed.last, listed.empty)),
+            opening=self._literal(listed.first),
+            comma=self._literal(listed.separator),
+            closing=self._literal(listed.last),
+            empty=self._literal(listed.empty),
             keys=lambda keys: " | ".join(map(text, keys)),
             other_key=lambda pattern: f"/{BARE_KEY}/" + (f" & {pattern}" if pattern else ""),
             value=partial(self._value, listed),

@@ -102,7 +102,7 @@ def _item_id(job: Job, block: Block) -> str:
 
 
 def _part(block: Block) -> Json:
-    more = {"annotations": [], "logprobs": []} if block.kind == "text" else {}
+    more: Json = {"annotations": [], "logprobs": []} if block.kind == "text" else {}
     return {"type": EVENTS[block.kind][0], "text": block.text, **more}
 
 
@@ -111,11 +111,11 @@ def _item_events(job: Job, change: Change, status: str) -> Iterator[tuple[str, J
     (name, whole), has_part = EVENTS[block.kind], block.kind != "call"
     place: Json = {"output_index": block.index}
     inside = place | {"item_id": _item_id(job, block)} | ({"content_index": 0} if has_part else {})
-    text = inside | ({"logprobs": []} if block.kind == "text" else {})
+    text: Json = inside | ({"logprobs": []} if block.kind == "text" else {})
     if what == "delta":
         yield f"{name}.delta", text | {"delta": block.pieces[-1]}
     elif what == "start":
-        empty = {"content": []} if has_part else {}
+        empty: Json = {"content": []} if has_part else {}
         yield "output_item.added", place | {"item": _item(job, block, "in_progress") | empty}
         if has_part:
             yield "content_part.added", inside | {"part": _part(block)}

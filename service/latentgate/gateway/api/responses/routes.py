@@ -1,6 +1,6 @@
 """The routes of `/v1/responses`. A stored response is its job, so any gateway can serve it."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, Query, Response
 from msgspec import structs
@@ -16,7 +16,7 @@ from latentgate_models.contract import Job, RequestError
 from latentgate_models.contract.text import Json
 
 router = APIRouter(prefix="/v1/responses", tags=["text"], route_class=JsonRoute)
-STREAMED = {200: OTHER_RESPONSES[200]}
+STREAMED: dict[int | str, Any] = {200: OTHER_RESPONSES[200]}
 
 
 class Stored(NamedTuple):
