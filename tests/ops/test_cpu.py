@@ -170,11 +170,23 @@ def test_a_replay_reads_new_values_without_running_python():
     assert len(calls) == 1
 
 
-@pytest.mark.skipif(LANES < 16, reason="this CPU's own kernels are the narrow ones")
-def test_narrower_vectors():
-    features = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+sse4.2,+popcnt,+64bit"
-    env = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
-    chosen = "(dtype0 or attention or test_sampling or rowwise) and not (narrower or interpreted)"
+SSE = "+avx,+f16c,+sse4.2,+popcnt,+64bit"
+QUANTIZED = "only_rows and (Q4_K or Q8_0 or MXFP4)"
+PLAIN = "(dtype0 or attention or test_sampling or rowwise) and not (narrower or interpreted)"
+
+
+@pytest.mark.parametrize(
+    ("lanes", "name", "features", "chosen"),
+    [
+        (8, "haswell", f"{SSE},+avx2,+fma,+bmi,+bmi2", f"{PLAIN} or {QUANTIZED}"),
+        pytest.param(4, "ivybridge", SSE, QUANTIZED, marks=pytest.mark.slow),
+    ],
+    ids=["8 lanes", "4 lanes"],
+)
+def test_narrower_vectors(lanes, name, features, chosen):
+    if lanes >= LANES:
+        pytest.skip("this CPU's own kernels are as narrow")
+    env = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).parent, "-k", chosen]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

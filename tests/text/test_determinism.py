@@ -111,6 +111,7 @@ def test_with_speculation(fresh, alone):
     assert (deltas(log), steps) == (alone, 8)
 
 
+@pytest.mark.slow
 def test_with_drafts_from_a_4_bit_copy(ops, fresh, alone):
     def drafting(**options):
         engine = fresh(**options)
