@@ -48,7 +48,7 @@ def _is_supported(half: Any, config: Any) -> bool:
         set(blocks) <= set(BLOCKS)
         and half.conv_in.weight.shape[2:].numel() == 9  # a video's is cut to one frame
         and all(type(each.nonlinearity) is nn.SiLU for each in resnets)
-        and all(type(each.norm1) in (nn.GroupNorm, qwen.QwenImageRMS_norm) for each in resnets)
+        and all(isinstance(each.norm1, nn.GroupNorm | qwen.QwenImageRMS_norm) for each in resnets)
         and not any(size % WIDTHS for each in resnets for size in each.conv1.weight.shape[:2])
     )
 
