@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from latentgate_models.ops import Experts
 from latentgate_models.ops.cpu import backend, packing
 from latentgate_models.ops.cpu.backend import CpuOps
+from latentgate_models.ops.cpu.dit import DitOps
 from latentgate_models.ops.cpu.quantized.instructions import (
     add_byte_pairs,
     dot_bytes,
@@ -127,6 +128,15 @@ def test_fused_parts_keep_their_formats():
     apart = torch.cat([linear(ops, x, part) for part in parts], 1)
     assert torch.equal(linear(ops, x, fused, bias, start), start + (apart + bias))
     assert torch.equal(ops.embed([119, 41, 3], ops.pack(fused)), dequantize(fused)[[119, 41, 3]])
+
+
+def test_a_dit_adds_what_int8_rows_lose_in_groups_of_either_size():
+    parts = random_weight("Q4_K", 20, 256), random_weight("Q6_K", 20, 256), torch.randn(20, 256)
+    fused, x, bias = concatenate(parts), torch.randn(5, 256), torch.randn(60)
+    x[0] = 0
+    expected = x @ dequantize(fused).T
+    error = linear(DitOps(2, "auto"), x, fused, bias) - bias - expected
+    assert (error.norm(dim=0) < 3e-4 * expected.norm(dim=0)).all()
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "desc_act"])

@@ -25,15 +25,17 @@ class DitOps(CpuOps):
 
         So at `auto`, a second product adds what that rounding would lose.
         """
-        panels = (part.weights for part in weight.parts)
-        integers = any(isinstance(p, QuantizedPanels) and p.layout.code != "fp8" for p in panels)
-        if not (integers and self._precision == "auto"):
-            return super().linear(x, weight, out, add)
-        high, low = self.buffer("split", 2, *x.shape)
-        self._launch(dit.split, len(x), x, high, low)
-        unbiased = [part._replace(bias=torch.zeros_like(part.bias)) for part in weight.parts]
-        super().linear(high, weight, out, add)
-        return super().linear(low, weight._replace(parts=unbiased), out, add=True)
+        for part in weight.parts:
+            panels, own, target = part.weights, weight._replace(parts=[part]), out[:, part.columns]
+            layout = panels.layout if isinstance(panels, QuantizedPanels) else None
+            if not layout or layout.code == "fp8" or self._precision != "auto":
+                super().linear(x, own, target, add)
+                continue
+            high, low = self.buffer("split", 2, *x.shape)
+            self._launch(dit.split, len(x), x, layout.group, high, low)
+            unbiased = part._replace(bias=torch.zeros_like(part.bias))
+            super().linear(high, own, target, add)
+            super().linear(low, weight._replace(parts=[unbiased]), target, add=True)
 
     def modulate(self, x: Tensor, shift: Tensor, gain: Tensor, out: Tensor) -> None:
         self._launch(dit.modulate, _tiles(x), x, shift, gain, 1e-6, out)

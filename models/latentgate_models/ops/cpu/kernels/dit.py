@@ -1,15 +1,13 @@
 """The kernels that a DiT needs beyond a decoder's."""
 
-import math
-
 import numpy as np
 
 from latentgate_models.ops.cpu import vector
+from latentgate_models.ops.cpu.quantized.rows import ORIGIN
 from latentgate_models.ops.cpu.tile import PANEL, times_panel
 from latentgate_models.ops.cpu.vector import LANES, Array, fma, load, scale, splat, store, total
 
 TOKEN_TILE = 16  # tokens of one task
-GROUP = 32  # the most numbers of a row that are rounded to int8 with one scale
 GELU = 2 * (2 / np.pi) ** 0.5  # in its tanh form
 
 
@@ -58,18 +56,17 @@ def multiply(tile: int, _: int, x: Array, factor: float) -> None:
         scale(x[row], factor, x[row])
 
 
-def split(row: int, _: int, x: Array, high: Array, low: Array) -> None:
-    """x = high + low, where each group of `high` is exact in int8."""
-    for start in range(0, x.shape[1], GROUP):
-        values, top = x[row, start : start + GROUP], splat(0)
+def split(row: int, _: int, x: Array, group: int, high: Array, low: Array) -> None:
+    """x = high + low, where each group of `high` is int8 codes times its largest size over 127."""
+    for start in range(0, x.shape[1], group):
+        values, top = x[row, start : start + group], splat(1e-30)
         for i in range(0, len(values), LANES):
             value = load(values, i, 0)
             size = vector.if_less(value, 0, 0 - value, value)
             top = vector.if_less(top, size, size, top)
-        # A unit in this number's last place is a 64th of the power of two above the group.
-        origin = math.ldexp(1.5, math.frexp(vector.peak(top))[1] + 17)
+        unit = vector.peak(top) / 127
         for i in range(0, len(values), LANES):
-            rounded = (load(values, i, 0) + origin) - origin
+            rounded = (fma(load(values, i, 0), 1 / unit, ORIGIN) - ORIGIN) * unit
             store(high[row], start + i, rounded)
             store(low[row], start + i, load(values, i, 0) - rounded)
 
