@@ -14,9 +14,12 @@ from latentgate_models.contract import LoadError
 from latentgate_models.image import linears
 from latentgate_models.image.load import check_image_configs, load_image_engine
 from latentgate_models.ops.cpu.quantized.packing import QuantizedPanels
+from latentgate_models.ops.cpu.vector import HAS_BF16
 from tests.image import checkpoints, originals
 from tests.image.drawing import distance, draw
 from tests.image.test_lora import ours, sized, trained
+
+FP8_LEVELS = 8 if HAS_BF16 else 2  # of 255: where they can, FP8 weights round rows to bfloat16
 
 
 def configs_of(folder, copy):
@@ -91,7 +94,8 @@ def test_a_quantized_transformer_stays_packed(family, tmp_path, monkeypatch, nam
     for layer in getattr(engine.family.network, "modules", list)():
         if isinstance(layer, linears.KernelLinear) and layer.weight.shape == (32, 32):
             assert isinstance(layer._packed.parts[0].weights, QuantizedPanels)
-    assert distance(ours(engine), sized(with_transformer(saved, values), name)) <= 2
+    most = 2 if isinstance(kind, Type) else FP8_LEVELS
+    assert distance(ours(engine), sized(with_transformer(saved, values), name)) <= most
 
 
 def test_a_text_encoder_and_a_vae_can_be_replaced(family, tmp_path, monkeypatch):
@@ -105,7 +109,7 @@ def test_a_text_encoder_and_a_vae_can_be_replaced(family, tmp_path, monkeypatch)
     save_file(originals.original(changed.vae), files["vae"])
     monkeypatch.setattr(linears, "LARGE", 1)
     image = ours(load_image_engine(folder, files=files))
-    assert distance(image, sized(changed)) <= 1 < distance(image, sized(pipeline))
+    assert distance(image, sized(changed)) <= FP8_LEVELS // 2 < distance(image, sized(pipeline))
 
 
 def test_a_folder_with_only_fp16_variants(family, tmp_path):
@@ -182,4 +186,5 @@ def test_flux_at_its_real_width_in_fp8_with_a_kohya_adapter(tmp_path, monkeypatc
         if model == "ink":
             pipeline.load_lora_weights(lora)
         theirs = pipeline("a cab", generator=torch.Generator().manual_seed(7), **small).images[0]
-        assert distance(draw(engine, model=model, size=(8, 8), num_inference_steps=2), theirs) <= 2
+        image = draw(engine, model=model, size=(8, 8), num_inference_steps=2)
+        assert distance(image, theirs) <= FP8_LEVELS
