@@ -49,7 +49,7 @@ class ChaosTest:
         self.cluster, self.redis = cluster, Address(cluster.redis(*DURABLE))
         models = [self.model] * 2 + ["demo"] * images
         self.workers = [self.start_worker(model) for model in models]
-        flags = [word for model in models for word in ("--model", model)]
+        flags = [word for model in (*models, "idle") for word in ("--model", model)]
         flags += "--job-timeout 120 --max-stored-mb 16 --api-key user --api-key flood".split()
         self.gateways = [cluster.gateway(self.redis.url, *flags, key="user") for _ in range(2)]
         self.gateways[0].wait_for_workers(self.model, 2)
@@ -126,8 +126,9 @@ class ChaosTest:
         responses = [post("/v1/completions", json=wide) for _ in range(12)]
 
         def inject():
-            large = body | {"prompt": "x" * 1_000_000}
-            responses.extend(post("/v1/completions", json=large) for _ in range(20))
+            for model in [self.model] * 10 + ["idle"] * 20:  # with no worker, jobs stay stored
+                large = body | {"model": model, "prompt": "x" * 1_000_000}
+                responses.append(post("/v1/completions", json=large))
 
         yield inject
         self.seen["flood refused"] += sum(each.status_code == 429 for each in responses)

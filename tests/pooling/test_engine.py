@@ -1,6 +1,7 @@
 """Embeddings and scores, beside sentence-transformers' own."""
 
 import json
+from contextlib import nullcontext
 from itertools import islice
 
 import numpy as np
@@ -18,6 +19,7 @@ from latentgate_models.loader.hub import locate
 from latentgate_models.ops.cpu.backend import CpuOps
 from latentgate_models.ops.reference import ReferenceOps
 from latentgate_models.text.limits import Limits
+from latentgate_models.text.pooling import inputs
 from latentgate_models.text.pooling.engine import PoolingEngine
 from tests.text.checkpoints import SMALL, run, save_byte_tokenizer, shake
 
@@ -154,6 +156,8 @@ def test_other_rerankers(tmp_path, kind, family, template):
     assert_close(compute(engine, RerankRequest(QUERY, TEXTS)), expected)
     [log] = run(engine, job(RerankRequest(QUERY, [LONG], truncate=100)))
     assert log[-1].input_tokens == 100
+    scores = compute(engine, RerankRequest(LONG[:300], [LONG[400:], LONG[900:]], truncate=100))
+    assert scores[0] != scores[1]  # some of each document is left beside a long query
 
 
 def test_a_vector_has_the_same_bits_alone_among_others_and_after_a_failover(mini):
@@ -207,6 +211,13 @@ def test_token_ids_are_the_models_own_or_refused(mini):
 def test_refusals(mini, request_, message):
     with pytest.raises(RequestError, match=message):
         compute(mini, request_)
+
+
+@pytest.mark.parametrize(("count", "fits"), [(10, True), (11, False), (100, False)])
+def test_the_tokens_of_a_request_are_bounded(mini, monkeypatch, count, fits):
+    monkeypatch.setattr(inputs, "MAX_TOKENS", 30)
+    with nullcontext() if fits else pytest.raises(RequestError, match="30 tokens in all"):
+        mini.prepare(job(EmbedRequest(["a"] * count)), [])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import pytest
 
+from latentgate.gateway.submit import _without_body
+from latentgate_models.contract.image import ImageRequest
 from tests.processes import eventually
 from tests.scripted import counted
 
@@ -97,3 +99,8 @@ def test_kept_results_count_and_delivered_ones_make_way(started, ann):
     eventually(lambda: ann.submit().is_success)
     assert ann.run(prompt="wide", max_tokens=500)["status"] == "completed"
     assert ann.submit().status_code == 429
+
+
+def test_no_upload_outlives_its_job():
+    kept = _without_body(ImageRequest("a", size=(8, 16), image=b"first", more_images=(b"second",)))
+    assert kept.size == (8, 16) and not any(kept.uploads)

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from latentgate_models import budget, uploads
-from latentgate_models.contract import Job, RequestError
+from latentgate_models.contract import Job, RequestError, Started
 from latentgate_models.contract.text import Chat, TextRequest, TokenizeRequest
 from latentgate_models.loader.hub import locate
 from latentgate_models.text.inputs.processor import InputProcessor
@@ -48,6 +48,12 @@ def test_a_cpu_limit_counts_only_cpu_time_and_spares_an_accepted_job():
             spin(seconds)
     with budget.preparing(lambda: False, accepted=True), budget.cpu_limit(0.01, "Spinning", "x"):
         spin(0.05)
+
+
+def test_a_prompt_is_truncated_alike_on_a_worker_with_a_longer_context(vocabulary):
+    job = Job("id", "model", TextRequest([[5] * 300], truncate_prompt_tokens=-1), 0)
+    [choice] = InputProcessor(vocabulary, 200, {}).prepare(job, [Started(100)]).choices
+    assert (len(choice.sequence.tokens), choice.limit) == (99, 1)
 
 
 def test_a_template_that_loops_is_stopped_by_its_limit_or_by_a_cancel(vocabulary, monkeypatch):

@@ -360,3 +360,10 @@ def test_a_flow_of_small_requests_does_not_starve_one_that_needs_the_whole_cache
             simulation.add([3 + i], more=6, tenant=tenant, job=str(i))
         simulation.step()
     assert large not in simulation.ends
+
+
+def test_an_image_must_fit_even_after_preemption_late_in_its_reply():
+    size = CacheSize(64, window_blocks=most_window_blocks(8, 4, SIZE), window=8)
+    scheduler = Scheduler.for_cache(size, SIZE, max_sequences=2, step_tokens=4)
+    sequence = Sequence([0] * 9, bidirectional=[range(1, 1 + IMAGE)])
+    assert scheduler.fits(sequence, 3) and not scheduler.fits(sequence, 30)

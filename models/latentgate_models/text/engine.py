@@ -53,7 +53,8 @@ class TextEngine:
             if isinstance(job.request, TextRequest) and getattr(job.request, name):
                 raise RequestError(f"`{name}` is for diffusion models: leave it out.", name)
         prepared = self.inputs.prepare(job, log)
-        if not all(self.scheduler.fits(choice.sequence) for choice in prepared.choices):
+        fits = self.scheduler.fits
+        if not all(fits(each.sequence, each.limit - each.generated) for each in prepared.choices):
             message = "An image takes more of the KV cache than there is: raise --kv-cache-mb."
             raise RequestError(message, "messages")
         for choice in prepared.choices if self.runner.invariant_kernels else ():

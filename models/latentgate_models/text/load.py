@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -50,6 +50,7 @@ from latentgate_models.text.speculation import (
 logger = logging.getLogger(__name__)
 
 UNSTATED_CONTEXT = 8192  # for models, such as recurrent ones, whose config names no limit
+IMAGE_TOKENS = 512  # that the cache has room for beyond a step, which must finish an image
 DIFFUSION_BATCH = 8  # every sequence brings a whole block of rows, so few fill the cores
 
 
@@ -157,7 +158,9 @@ class _Loader:
         columns = sum(each.config.get_text_config().vocab_size for each in checkpoints)
         logits = torch.empty(rows, columns, dtype=ops.dtype, device=ops.device)
         specs = [spec for each in weights for spec in each.cache_specs]
-        cache_size, context = limits.cache(ops, checkpoint.trained, specs)
+        beyond = IMAGE_TOKENS * getattr(weights[0].images, "bidirectional", False)
+        longest = replace(limits, step_tokens=limits.step_tokens + beyond)
+        cache_size, context = longest.cache(ops, checkpoint.trained, specs)
         del logits
         if draft and cache_size.opaque:
             raise LoadError("--draft-model needs a model whose layers all run on the paged cache")

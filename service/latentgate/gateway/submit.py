@@ -173,6 +173,8 @@ def _without_body(value: Any) -> Any:
     if isinstance(value, Struct):
         fields = structs.asdict(value)
         return structs.replace(value, **{name: _without_body(v) for name, v in fields.items()})
+    if isinstance(value, tuple):
+        return tuple(map(_without_body, value))
     if isinstance(value, str):
         return value if len(value) <= MAX_NAME else ""
     return type(value)() if isinstance(value, bytes | list | dict) else value

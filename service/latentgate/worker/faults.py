@@ -30,5 +30,5 @@ def short_of_memory(model: str) -> Iterator[None]:
             raise
         raise LoadError(
             f"there is too little memory for {model}: free some, choose a smaller model "
-            "or, for text, lower --kv-cache-mb or, on a CPU, use --quantize int8"
+            "or, for text, lower --kv-cache-mb or use --quantize int8"
         ) from None

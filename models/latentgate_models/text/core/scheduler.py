@@ -85,10 +85,11 @@ class Scheduler:
         """Tenants that have a job here with nothing running."""
         return {tenant for tenant in self._queues if not self._widths[self._next(tenant).job]}
 
-    def fits(self, sequence: Sequence) -> bool:
-        """Whether a new sequence's longest chunk has room in the sliding-window layers."""
+    def fits(self, sequence: Sequence, more: int = 0) -> bool:
+        """Whether the sliding-window layers have room for a new sequence's longest chunk, even if
+        it is pre-empted after `more` tokens."""
         windows = self.cache.windows
-        return not windows or windows.lacking_at_peak(sequence) <= windows.pool.count
+        return not windows or windows.lacking_at_peak(sequence, more) <= windows.pool.count
 
     def add(self, sequence: Sequence) -> None:
         """It must fit in the cache by itself, with all that it will generate."""

@@ -28,10 +28,10 @@ class WindowBlocks:
         for block in sequence.window_blocks:
             self.pool.retain(block)
 
-    def lacking_at_peak(self, sequence: Sequence) -> int:
-        """Until all its known tokens are computed."""
+    def lacking_at_peak(self, sequence: Sequence, more: int = 0) -> int:
+        """Until all its known tokens are computed, and `more` after them."""
         size = self.pool.block_size
-        blocks = -(-sequence.length // size) - sequence.window_start
+        blocks = -(-(sequence.length + more) // size) - sequence.window_start
         beyond = -(-max(map(len, sequence.bidirectional), default=0) // size)
         return min(blocks, self._most + beyond) - len(sequence.window_blocks)
 

@@ -194,7 +194,8 @@ class InputProcessor:
         tokens, images = self._encode(job, prompt, special, name)
         suffix = self._encode(job, request.suffix, False, "suffix")[0] if request.suffix else []
         if keep:
-            room = context - len(suffix) - (1 if request.max_tokens is None else request.max_tokens)
+            reply_room = 1 if request.max_tokens is None else request.max_tokens
+            room = first_context - len(suffix) - reply_room  # the same cut after a failover
             whole, tokens = len(tokens), tokens[-(keep if keep > 0 else max(room, 1)) :]
             if images and len(tokens) < whole:
                 message = f"A prompt with images is never truncated, and this has {whole} tokens."

@@ -1,7 +1,7 @@
 """Turns a request's texts into token ids, within the model's length."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from threading import Lock
 from typing import Any, NamedTuple
@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
+from latentgate_models import budget
 from latentgate_models.contract import LoadError, RequestError
 from latentgate_models.contract.pooling import EmbedRequest, RerankRequest
 from latentgate_models.text.pooling.config import PoolingConfig
 
 CHARACTERS_PER_TOKEN = 64  # no more of a text than this is tokenized, for each token that fits
+BATCH = 16  # inputs that are tokenized at once
+MAX_TOKENS = 1_000_000  # of one request
 
 
 class Input(NamedTuple):
@@ -58,23 +61,36 @@ class PoolingTokenizer:
             message = f"`truncate_prompt_tokens` is -1, or from {shortest} to {self.length}."
             raise RequestError(message, "truncate_prompt_tokens")
         cut = None if request.truncate is None else limit
-        if isinstance(request, RerankRequest):
-            name, pairs = "documents", [(request.query, each) for each in request.documents]
-            inputs = self._encode(pairs, self.config.default_prompt, cut)
-        else:
-            name, prompt = "input", self._prompt(request.prompt_name)
-            texts = [(each,) for each in request.inputs if isinstance(each, str)]
-            encoded = iter(self._encode(texts, prompt, cut) if texts else [])
-            inputs = [
-                next(encoded) if isinstance(each, str) else self._given(each, request, cut)
-                for each in request.inputs
-            ]
-        for i, each in enumerate(inputs):
+        name = "documents" if isinstance(request, RerankRequest) else "input"
+        inputs, total = list[Input](), 0
+        for i, each in enumerate(self._inputs(request, cut)):
             if not each.tokens:
                 raise RequestError(f"`{name}[{i}]` is empty.", name)
             if len(each.tokens) > limit:
                 raise self._too_long(f"`{name}[{i}]` has {len(each.tokens)}", name)
+            if (total := total + len(each.tokens)) > MAX_TOKENS:
+                message = f"`{name}` is over the limit of {MAX_TOKENS} tokens in all. Send fewer."
+                raise RequestError(message, name)
+            inputs.append(each)
         return inputs
+
+    def _inputs(self, request: EmbedRequest | RerankRequest, cut: int | None) -> Iterator[Input]:
+        if isinstance(request, RerankRequest):
+            pairs = [(request.query, each) for each in request.documents]
+            yield from self._in_batches(pairs, self.config.default_prompt, cut)
+            return
+        texts = [(each,) for each in request.inputs if isinstance(each, str)]
+        encoded = self._in_batches(texts, self._prompt(request.prompt_name), cut)
+        for each in request.inputs:
+            yield next(encoded) if isinstance(each, str) else self._given(each, request, cut)
+
+    def _in_batches(
+        self, inputs: Sequence[tuple[str, ...]], prompt: str, cut: int | None
+    ) -> Iterator[Input]:
+        """A long query counts once for each document, so a small body can be much text."""
+        for start in range(0, len(inputs), BATCH):
+            budget.check_cancelled()
+            yield from self._encode(inputs[start : start + BATCH], prompt, cut)
 
     def _prompt(self, name: str | None) -> str:
         if name is None:
@@ -123,7 +139,8 @@ class PoolingTokenizer:
             return self._tokenizer(*texts, **options, verbose=False)
 
     def _through_template(self, texts: tuple[str, ...], prompt: str, cut: int | None) -> Input:
-        """Truncation shortens the longest text, and leaves the template's own ending."""
+        """Truncation shortens the longest text, by at most half at a time, so that a pair keeps
+        some of each. It leaves the template's own ending."""
         roles = ["query", "document"] if texts[1:] else ["user"]
         while True:
             turns = [("system", prompt)] * bool(prompt) + list(zip(roles, texts, strict=True))
@@ -140,7 +157,7 @@ class PoolingTokenizer:
                     longest, add_special_tokens=False, return_offsets_mapping=True
                 )
             offsets = own["offset_mapping"]
-            end = offsets[max(len(offsets) - (len(tokens) - cut), 0)][0]
+            end = offsets[max(len(offsets) - (len(tokens) - cut), len(offsets) // 2)][0]
             texts = tuple(text[:end] if text is longest else text for text in texts)
 
     def _content(self, text: str) -> object:
