@@ -24,7 +24,7 @@ STEP, SEQUENCE, PROMPT_TOKEN = 1.08e-3, 11.6e-6, 5.0e-6  # seconds
 
 
 class PacedRunner:
-    overlaps = True
+    overlaps, invariant_kernels = True, False
 
     def __init__(self) -> None:
         self._free_at = 0.0  # when the device will have done what was launched

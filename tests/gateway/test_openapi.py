@@ -19,7 +19,8 @@ def server(module_cluster):
     return module_cluster.serve("--model", folder, "--model", "demo")
 
 
-def test_no_request_gets_a_5xx(server):
+@pytest.mark.parametrize("examples", [8, pytest.param(30, marks=pytest.mark.slow)])
+def test_no_request_gets_a_5xx(server, examples):
     document, statuses = schemathesis.openapi.from_url(f"{server.url}/openapi.json"), Counter()
 
     def send(case):
@@ -27,12 +28,12 @@ def test_no_request_gets_a_5xx(server):
             del case.body["model"]  # so that it reaches an engine
         statuses[case.call_and_validate(checks=[not_a_server_error], timeout=60).status_code] += 1
 
-    configured = settings(max_examples=30, suppress_health_check=list(HealthCheck))
+    configured = settings(max_examples=examples, suppress_health_check=list(HealthCheck))
     for operation in document.get_all_operations():
         for mode in schemathesis.GenerationMode:
             with suppress(Unsatisfiable):  # an operation with no input has no invalid input
                 configured(given(operation.ok().as_strategy(mode))(lambda case: send(case)))()
-    assert min(statuses[200], statuses[400], statuses[404]) > 20
+    assert min(statuses[200], statuses[400], statuses[404]) > examples * 2 / 3
 
 
 def test_every_documented_example_works(server):

@@ -52,6 +52,7 @@ def decibels(ours, whole):
     return (10 * torch.log10(4 / (ours.clamp(-1, 1) - whole).square().mean())).item()
 
 
+@pytest.mark.slow
 @torch.inference_mode()
 def test_tiled_decoding_is_within_35_db_of_whole(decoded, monkeypatch):
     monkeypatch.setattr(tiling, "TILE", 2**20)

@@ -43,7 +43,7 @@ def compile_for(arch, *parts):
 
 
 @pytest.mark.parametrize(
-    "arch", ["86", "90", *(pytest.param(arch, marks=pytest.mark.slow) for arch in ("89", "100"))]
+    "arch", ["86", *(pytest.param(arch, marks=pytest.mark.slow) for arch in ("89", "90", "100"))]
 )
 def test_every_kernel_compiles(arch):
     kernels = compile_for(arch, "usual", "sample")

@@ -75,7 +75,10 @@ def test_bf16_arithmetic_stays_near_float32(tmp_path, family):
     assert 1e-4 < (ours - expected).norm() / expected.norm() < 0.03
 
 
-@pytest.mark.parametrize("name", [SMOL, "ibm-granite/granite-3.1-1b-a400m-instruct"])
+@pytest.mark.parametrize(
+    "name",
+    [SMOL, pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.slow)],
+)
 def test_real_weights_give_transformers_greedy_tokens(name):
     folder = locate(name)
     questions = "Why is the sky blue?", "Write a Python function that reverses a list. " * 20
