@@ -31,19 +31,19 @@ def load_engine(model: str, settings: EngineSettings, memory_fraction: float = 1
     loras = {name: locate(path) for name, path in settings.adapters(model).items()}
     template = _read_template(settings.template_file(model))
     folder, files, commit = _locate_model(model, settings)
-    if _is_image(model, folder) or is_pooling(folder):
+    if (is_image := _is_image(model, folder)) or is_pooling(folder):
         if template:
             raise LoadError(f"--chat-template is for models that write text, and {model} is none")
         if settings.tensor_parallel > 1:
             logger.warning("%s uses one device: --tensor-parallel is for text generation", model)
             settings = settings.model_copy(update={"tensor_parallel": 1})
-    load = partial(_load_text, chat_template=template)
-    if settings.tensor_parallel > 1:
-        load = partial(_load_ranks, load)
-    if _is_image(model, folder):
+    if is_image:
         load = partial(_load_image, files=files)
     elif files:
         raise LoadError(f"--component is for image models, and {model} is none")
+    else:
+        one_rank = partial(_load_text, chat_template=template)
+        load = partial(_load_ranks, one_rank) if settings.tensor_parallel > 1 else one_rank
     engine = load(folder, settings, loras, _overrides(model, settings, folder), memory_fraction)
     engine.info = structs.replace(engine.info, revision=commit)
     return engine
