@@ -226,3 +226,22 @@ def test_a_fields_limit(server, name):
     assert send(most).status_code == 200
     for size in most + 1, 10 * most:
         assert send(size).status_code == (413 if name == "body" else 400)
+
+
+UPGRADE = b"upgrade: h2c\r\nhttp2-settings: AAMAAABk\r\nconnection: Upgrade, HTTP2-Settings"
+
+
+def test_an_offer_of_http2_is_declined_and_the_body_is_read(server):
+    """Java's HttpClient makes the offer by default."""
+    body = json.dumps(BODY | {"seed": 7, "x": "x" * 100_000}).encode()
+    sized = b"\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+    chunked = b"\r\ntransfer-encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
+    requests = [POST + UPGRADE + sized, HEALTH + UPGRADE + b"\r\n\r\n"]
+    requests += [POST + UPGRADE + b", close" + chunked]
+    answers = read_until_closed(connect(server, b"".join(requests)))
+    assert (answers.count(b"200 OK"), answers.count(b'"text":"7 "')) == (3, 2)
+
+
+@pytest.mark.parametrize("data", [b"CONNECT x:1 HTTP/1.1\r\nhost: x\r\n\r\n", b"\x16\x03\x01"])
+def test_what_is_no_http_request_gets_400(server, data):
+    assert read_until_closed(connect(server, data)).split()[1] == b"400"

@@ -1,9 +1,10 @@
-"""uvicorn's HTTP connection, with limits on its headers' size and on waiting for its client."""
+"""uvicorn's HTTP/1.1 connection, with limits on its headers' size and on waiting for its client."""
 
 import asyncio
 from typing import Any, Literal
 
 import msgspec
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from latentgate.gateway.errors import error_body
@@ -15,6 +16,7 @@ MAX_PIPELINED = 32  # requests that wait behind the one being answered
 TICK = 1  # seconds
 
 TOO_LARGE = Failed(431, f"The headers are over the limit of {MAX_HEADER_BYTES >> 10} kB.")
+MALFORMED = Failed(400, "This is no valid HTTP/1.1 request.")
 
 
 class LimitedConnection(HttpToolsProtocol):
@@ -40,12 +42,20 @@ class LimitedConnection(HttpToolsProtocol):
 
     def data_received(self, data: bytes | memoryview) -> None:
         """The parser keeps an unfinished header to itself, so it is fed only what is allowed."""
+        self._unset_keepalive_if_required()
         while data and not self.transport.is_closing():
             if not (room := MAX_HEADER_BYTES - self._header_bytes):
                 return self._refuse(TOO_LARGE)
             piece, data = data[:room], data[room:]
             self._header_bytes += len(piece)
-            super().data_received(piece)
+            try:
+                self.parser.feed_data(piece)
+            except HttpParserError:
+                return self._refuse(MALFORMED)
+            except HttpParserUpgrade as offer:
+                if self.parser.get_method() == b"CONNECT":
+                    return self._refuse(MALFORMED)
+                data = b"".join([self._decline_upgrade(), piece[offer.args[0] :], data])
             if len(self.pipeline) > MAX_PIPELINED:
                 self.transport.abort()
         return None
@@ -55,7 +65,8 @@ class LimitedConnection(HttpToolsProtocol):
         self._expecting, self._late = "headers", 0
 
     def on_headers_complete(self) -> None:
-        super().on_headers_complete()
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
         self._expecting, self._late, self._header_bytes = "body", 0, 0
 
     def on_body(self, body: bytes) -> None:
@@ -63,12 +74,23 @@ class LimitedConnection(HttpToolsProtocol):
         self._late, self._header_bytes = max(self._late - len(body) / MIN_BODY_RATE, 0), 0
 
     def on_message_complete(self) -> None:
-        super().on_message_complete()
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
         self._expecting, self._late, self._header_bytes = "request", 0, 0
 
     def shutdown(self) -> None:
         super().shutdown()
         self._read_timeout = min(self._read_timeout, self._client_timeout)
+
+    def _decline_upgrade(self) -> bytes:
+        """The request's line and headers without `Upgrade`, for a new parser to read.
+
+        httptools skips the body of a request with that header, which Java sends by default.
+        """
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        self.parser = HttpRequestParser(self)
+        headers = (b"%s: %s" % header for header in self.headers if header[0] != b"upgrade")
+        return b"\r\n".join([b"%s %s HTTP/%s" % (method, self.url, version), *headers, b"\r\n"])
 
     def _tick(self) -> None:
         self._timer = self.loop.call_later(TICK, self._tick)
