@@ -183,6 +183,14 @@ class AccessSettings(NodeSettings):
     allow_anonymous: bool = Field(False, description="Listen beyond loopback with no key.")
     allowed_host: Names = Field([], description="With no key, a further Host name to answer to.")
 
+    @field_validator("api_key")
+    @classmethod
+    def _trimmed(cls, keys: list[SecretStr]) -> list[SecretStr]:
+        trimmed = [SecretStr(key.get_secret_value().strip()) for key in keys]
+        if not all(trimmed):
+            raise ValueError("a key is blank")
+        return trimmed
+
     @model_validator(mode="after")
     def _closed_by_default(self) -> Self:
         if not (self.api_key or self.allow_anonymous or _is_loopback(self.host)):

@@ -5,7 +5,9 @@ import sys
 
 import httpx2
 import pytest
+from pydantic import ValidationError
 
+from latentgate.settings import ServeSettings
 from tests.processes import ROOT, free_port
 
 BODY = {"model": "counter", "prompt": "go"}
@@ -128,3 +130,10 @@ def test_redis_with_tls_and_a_password_and_quiet_logs(cluster, tmp_path):
     server.wait_until(lambda: "Redis did not answer" in server.output())
     assert "hunter2" not in server.output()
     assert "diary" not in server.output()
+
+
+def test_a_keys_flag_is_trimmed_and_may_not_be_blank():
+    [key] = ServeSettings(api_key=["first\r"]).api_key
+    assert key.get_secret_value() == "first"
+    with pytest.raises(ValidationError, match="blank"):  # as from `--api-key "$UNSET"`
+        ServeSettings(api_key=[""], host="0.0.0.0")
