@@ -1,10 +1,14 @@
 """Prefix hashes, and the order in which workers get to a job."""
 
+from threading import Thread
+
 from hypothesis import given
 from hypothesis import strategies as st
 
+from latentgate.broker.local import LocalTransport
 from latentgate.broker.routing import RoutingPolicy
 from latentgate.broker.wire import Heartbeat
+from latentgate.broker.worker_client import WorkerClient
 from latentgate.gateway.prefixes import BLOCK, prefix_hashes
 from latentgate_models.contract import Job, ModelInfo
 from latentgate_models.contract.text import Chat, TextRequest
@@ -76,3 +80,16 @@ def test_conversations_stay_with_their_workers_and_a_hot_prompt_spreads(cluster)
     assert stays >= 34  # of 40; a starved worker may be passed over
     hot = [submit("hot" * 100, 99_999) for _ in range(16)]
     assert len(set(map(worker_of, hot))) == 2
+
+
+def test_workers_with_one_host_name_and_process_id_are_both_listed():
+    """As are two containers on the host's network."""
+    transport = LocalTransport()
+    workers = [WorkerClient(transport, model, INFO) for model in ("text", "image")]
+    for worker in workers:
+        Thread(target=worker.run, daemon=True).start()
+    try:
+        eventually(lambda: len(transport.workers()) == 2, timeout=10)
+    finally:
+        for worker in workers:
+            worker.stop()

@@ -47,7 +47,8 @@ OVERFLOW = Failed(
 
 class WorkerClient:
     def __init__(self, transport: Transport, model: str, model_info: ModelInfo) -> None:
-        self.name = f"{socket.gethostname()}-{os.getpid()}"
+        # Containers on the host's network, or in one pod, have the same host name and process id.
+        self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
         self.health = Health()
         self._transport, self.model, self._model_info = transport, model, model_info
         self._leases = Leases(transport)
