@@ -6,8 +6,9 @@ import anthropic
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from latentgate.gateway.api.anthropic.body import MessagesBody
 from tests.parrot import save_tokenizer, say
 from tests.processes import eventually
 
@@ -229,3 +230,14 @@ def test_both_streams_outlive_their_worker(fleet):
         deltas = [event.delta for event in response if event.type == "response.output_text.delta"]
     assert "".join(deltas) == expected
     assert fleet.worker.output().count("replayed=") - fleet.worker.output().count("replayed=0") == 2
+
+
+def test_a_turns_blocks_of_reasoning_are_joined_and_counted_before_they_are_read():
+    def chat(blocks):
+        turns = [{"role": "assistant", "content": blocks}, {"role": "user", "content": "Go on."}]
+        return MessagesBody(messages=turns).chat()
+
+    blocks = [{"type": "thinking", "thinking": f"{i} "} for i in range(20_000)]
+    assert chat(blocks[:3]).messages[0].reasoning_content == "0 1 2 "
+    with pytest.raises(ValidationError, match="at most 20000"):
+        chat(blocks)

@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field, field_validator
 
 from latentgate.gateway.api.chat import ChatBody
 from latentgate.gateway.api.text.body import EXAMPLE_MODEL
-from latentgate.gateway.api.text.messages import MAX_PIECES
+from latentgate.gateway.api.text.messages import few_enough
 from latentgate.gateway.api.text.translation import (
     CHAT_ONLY,
     TranslatedBody,
@@ -142,7 +142,7 @@ class MessagesBody(TranslatedBody):
     )
     unsupported = CHAT_ONLY | refuse("this server runs no tools", "container mcp_servers")
 
-    messages: Items[Turn] = Field(min_length=1, max_length=MAX_PIECES)
+    messages: Items[Turn] = Field(min_length=1)
     system: str | Items[ContentBlock] = ""
     stop_sequences: Items[str] | None = None
     tools: Items[ClientTool] = []
@@ -151,6 +151,8 @@ class MessagesBody(TranslatedBody):
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: JsonFormat | None = Field(None, description="Now `output_config.format`.")
     context_management: Json = Field({}, description="The whole conversation is always read.")
+
+    _few_enough = field_validator("messages", mode="before")(few_enough)
 
     def chat(self) -> ChatBody:
         messages: list[Json] = []

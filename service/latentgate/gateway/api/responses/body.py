@@ -1,12 +1,12 @@
 """The request body of `/v1/responses`, and the chat completion that it stands for."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
 from latentgate.gateway.api.chat import ChatBody
 from latentgate.gateway.api.text.body import EXAMPLE_MODEL
-from latentgate.gateway.api.text.messages import MAX_PIECES
+from latentgate.gateway.api.text.messages import few_enough
 from latentgate.gateway.api.text.translation import (
     CHAT_ONLY,
     TranslatedBody,
@@ -154,15 +154,10 @@ class ResponsesBody(TranslatedBody):
     text: TextConfig = Field(default_factory=TextConfig)
     reasoning: ReasoningConfig = Field(default_factory=ReasoningConfig)
     include: Items[str] = []
-    metadata: dict[str, str] = Field({}, max_length=16)
+    metadata: dict[str, str] = Field({}, max_length=16, fail_fast=True)
     truncation: str = "disabled"
 
-    @field_validator("input", mode="before")
-    @classmethod
-    def _few_enough(cls, items: Any) -> Any:
-        if isinstance(items, list) and len(items) > MAX_PIECES:
-            raise ValueError(f"send at most {MAX_PIECES} items")
-        return items
+    _few_enough = field_validator("input", mode="before")(few_enough)
 
     def items(self) -> list[InputItem]:
         text = self.input

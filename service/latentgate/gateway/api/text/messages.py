@@ -25,6 +25,17 @@ MAX_SCHEMA_BYTES = 256 << 10
 MAX_PIECES = 20_000  # messages, content parts and tool calls together
 
 
+def few_enough(messages: Any) -> Any:
+    """Counted first, since checking each piece takes the event loop's time."""
+    count = len(messages) if isinstance(messages, list) else 0
+    for message in messages if 0 < count <= MAX_PIECES else []:
+        if isinstance(message, dict):
+            count += sum(len(value) for value in message.values() if isinstance(value, list))
+    if count > MAX_PIECES:
+        raise ValueError(f"send at most {MAX_PIECES} messages, parts and calls in all")
+    return messages
+
+
 def _within_limit(schema: Json) -> Json:
     if (size := len(pydantic_core.to_json(schema))) > MAX_SCHEMA_BYTES:
         raise ValueError(f"the schema has {size} bytes, over the limit of {MAX_SCHEMA_BYTES}")
@@ -187,17 +198,7 @@ class Conversation(Body):
     continue_final_message: bool = Field(False, description="The reply is more of that message.")
     chat_template_kwargs: Json = Field({}, description="Variables for the chat template.")
 
-    @field_validator("messages", mode="before")
-    @classmethod
-    def _few_enough(cls, messages: Any) -> Any:
-        """Counted first, since checking each piece takes the event loop's time."""
-        count = len(messages) if isinstance(messages, list) else 0
-        for message in messages if 0 < count <= MAX_PIECES else []:
-            if isinstance(message, dict):
-                count += sum(len(value) for value in message.values() if isinstance(value, list))
-        if count > MAX_PIECES:
-            raise ValueError(f"send at most {MAX_PIECES} messages, parts and calls in all")
-        return messages
+    _few_enough = field_validator("messages", mode="before")(few_enough)
 
     def chat(self) -> Chat:
         if continues := self.continue_final_message:

@@ -31,6 +31,10 @@ class TranslatedBody(Body):
         leading = list(takewhile(lambda each: each["role"] in ("system", "developer"), messages))
         system = [part for message in leading for part in parts(message["content"])]
         messages = [{"role": "system", "content": system}] * bool(system) + messages[len(leading) :]
+        messages = [
+            each | {"reasoning": "".join(each["reasoning"])} if "reasoning" in each else each
+            for each in messages
+        ]
         given = {name: value for name, value in fields.items() if value is not None}
         return ChatBody.model_validate({**(self.model_extra or {}), **given, "messages": messages})
 
@@ -57,8 +61,8 @@ def extend_reply(
 ) -> None:
     """Adds one block to the assistant's message at the end, which it starts if need be."""
     if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "reasoning": "", "content": [], "tool_calls": []})
-    messages[-1]["reasoning"] += reasoning
+        messages.append({"role": "assistant", "reasoning": [], "content": [], "tool_calls": []})
+    messages[-1]["reasoning"] += [reasoning] if reasoning else []  # joined once, in `_as_chat`
     messages[-1]["content"] += content
     messages[-1]["tool_calls"] += [call] if call else []
 
