@@ -31,6 +31,7 @@ gateway:
 models:
   - name: text
     model: HuggingFaceTB/SmolLM2-135M-Instruct
+    servedModelName: "" # what clients call it, if not `model`
   - name: image
     model: demo
     autoscaling: {jobsPerWorker: 4}

@@ -142,6 +142,7 @@ def test_every_selector_finds_a_pod(objects):
         ([IMAGE, PASSWORD], "secrets.apiKeys"),
         ([EXAMPLE, "--set=pool.gpu=1"], "gpu"),
         ([EXAMPLE, "--set=models[1].name=text"], "two entries"),
+        ([EXAMPLE, "--set=models[0].args={--served-model-name,x}"], "servedModelName"),
         ([EXAMPLE, "--set=ingress.enabled=true"], "ingress.host"),
         ([EXAMPLE, "--set-json=httpRoute.parentRefs=[]"], "httpRoute.parentRefs"),
         ([EXAMPLE, "--set=gateway.resources.limits.memory=1GB"], "memory"),
@@ -274,3 +275,13 @@ def test_the_key_that_keda_reads_holds_waiting_and_running_jobs(cluster):
     for job in jobs:
         gateway.http.delete(job)
     assert client.scard(key) == 0
+
+
+def test_gateways_and_keda_queue_and_scale_by_the_served_name():
+    objects = render(EXAMPLE, "--set=models[0].servedModelName=assistant")
+    deployments = named(objects, "Deployment")
+    worker = settings_in(deployments["prod-latentgate-worker-text"])
+    assert worker.served_name(worker.model) == "assistant" != worker.model
+    assert settings_in(deployments["prod-latentgate-gateway"]).model[0] == "assistant"
+    [trigger] = named(objects, "ScaledObject")["prod-latentgate-worker-text"]["spec"]["triggers"]
+    assert trigger["metadata"]["listName"] == "latentgate:v1:open:assistant"

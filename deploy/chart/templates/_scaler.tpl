@@ -27,7 +27,7 @@ spec:
         {{- with $.Values.redis.external.username }}
         username: {{ quote . }}
         {{- end }}
-        listName: {{ print "latentgate:v1:open:" $pool.model | quote }}
+        listName: {{ print "latentgate:v1:open:" ($pool.servedModelName | default $pool.model) | quote }}
         listLength: {{ quote $pool.autoscaling.jobsPerWorker }}
       authenticationRef:
         name: {{ include "latentgate.name" $ }}-redis

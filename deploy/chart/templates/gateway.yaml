@@ -39,7 +39,7 @@ spec:
             - gateway
             {{- /* Named here, a model's jobs queue while its pool is at zero. */}}
             {{- range $.Values.models }}
-            - {{ print "--model=" .model | quote }}
+            - {{ print "--model=" (.servedModelName | default .model) | quote }}
             {{- end }}
             {{- range .args }}
             - {{ quote . }}

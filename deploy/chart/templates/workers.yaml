@@ -18,6 +18,10 @@ LATENTGATE_THREADS: # with no limit to read, it would count the node's cores
 {{- with mergeOverwrite (deepCopy $.Values.pool) . }}
 {{- $target := ternary "worker-cuda" "worker-cpu" (gt (int .gpus) 0) }}
 {{- $args := list "worker" (print "--model=" .model) }}
+{{- if regexMatch "(?i)served.model.name" (toJson (list .args .env)) }}
+{{- fail (printf "give the name of %s in servedModelName, so that gateways and KEDA know it too" .name) }}
+{{- end }}
+{{- with .servedModelName }}{{ $args = append $args (print "--served-model-name=" .) }}{{ end }}
 {{- if .gpus }}
 {{- $_ := mergeOverwrite . (dict "resources" (dict "limits" (dict "nvidia.com/gpu" .gpus))) }}
 {{- $taint := dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule" }}
