@@ -87,7 +87,7 @@ def _redis(url: SecretStr, password: SecretStr | None) -> Connect:
             "with the password percent-encoded or in --redis-password"
         ) from None
     except UnavailableError as error:
-        raise LaunchError(f"{error} Check --redis-url.") from None
+        raise LaunchError(f"{error} Check --redis-url, and that Redis is 7 or newer.") from None
     if policy:
         raise LaunchError(
             f"Redis's maxmemory-policy is {policy}, which would drop jobs. Set it to noeviction."

@@ -51,4 +51,4 @@ groups:
         expr: sum by (namespace, model) (rate(latentgate_worker_preemptions_total[5m])) > 0.1
         for: 15m
         labels: {severity: warning}
-        annotations: {summary: "{{ $labels.model }} keeps pre-empting: raise --kv-cache-mb."}
+        annotations: {summary: "{{ $labels.model }} keeps preempting: raise --kv-cache-mb."}

@@ -33,11 +33,11 @@ FAILOVERS = _counter("failovers", "Jobs taken up again after a crash or a handov
 ERRORS = _counter("errors", "Exceptions from the engine.", "stage")
 # By their names in `Measured.gauges`.
 GAUGES = {
-    "kv_cache_usage": _gauge("kv_cache_usage", "The share of the KV cache that running jobs hold."),
+    "kv_cache_usage": _gauge("kv_cache_usage", "The fraction of the KV cache that jobs hold."),
     "sequences": _gauge("sequences", "Text sequences in the batch."),
 }
 COUNTERS = {
-    "preemptions_total": _counter("preemptions", "Sequences put back for want of KV cache.")
+    "preemptions_total": _counter("preemptions", "Sequences preempted for lack of KV cache.")
 }
 
 
