@@ -17,6 +17,12 @@ def configure() -> None:
     logging.basicConfig(handlers=[handler])
     logging.getLogger("latentgate").setLevel(logging.INFO)
     logging.getLogger("latentgate_models").setLevel(logging.INFO)
+    logging.getLogger("transformers.utils.import_utils").addFilter(_not_torchvision_advice)
+
+
+def _not_torchvision_advice(record: logging.LogRecord) -> bool:
+    """diffusers imports image processors that never run, and transformers warns of each."""
+    return "requires torchvision (not installed); falling back" not in record.getMessage()
 
 
 def about(job: Job, **fields: object) -> dict[str, object]:

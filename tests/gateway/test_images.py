@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +66,11 @@ def test_the_whole_reply_is_openais(server):
     assert (reply.usage.input_tokens, reply.usage.output_tokens) == (4, 16)
     red, green, blue = first(reply).mean((0, 1))
     assert red > 3 * max(green, blue)
+
+
+def test_the_start_warns_of_nothing(server):
+    generate(server)
+    assert not re.search("torchvision|warn", server.output(), re.IGNORECASE)
 
 
 def test_concurrent_requests_equal_their_solo_results(server):
