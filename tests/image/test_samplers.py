@@ -125,3 +125,11 @@ def test_the_fewest_and_the_most_steps_end_among_the_data(sampler, name, steps):
     x = sample(sampler, timesteps, start(timesteps, 3), SCHEDULES[name].prediction_type)
     assert len(timesteps.levels) == steps + 1
     assert x.abs().max() < 3
+
+
+@pytest.mark.parametrize("sampler", OURS)
+@pytest.mark.parametrize("shift", [0.01, 0.1, 0.2, 0.3, 100])
+def test_any_shift_starts_at_pure_noise_and_ends_among_the_data(sampler, shift):
+    timesteps = Flow().timesteps(4, sampler, shift=shift)
+    assert sample(sampler, timesteps, start(timesteps, 3), "velocity").abs().max() < 3
+    assert timesteps.levels[0].alpha == 0

@@ -189,7 +189,7 @@ def karras_sigmas(first: float, last: float, steps: int) -> NDArray[np.float64]:
 
 def shifted(t: Any, shift: float) -> Any:
     """Moves times towards pure noise (t = 1), where a larger image needs more of its steps."""
-    return shift * t / (1 + (shift - 1) * t)
+    return shift * t / (shift * t + (1 - t))  # in this form, no rounding takes a time beyond 1
 
 
 def shift_by_length(config: Config) -> Shift:
