@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from latentgate_models.contract import LoadError, RequestError
 from latentgate_models.image.load import check_image_configs, load_image_engine
 from tests.image import checkpoints
-from tests.image.drawing import distance, draw, encoded, job, scene
+from tests.image.drawing import distance, draw, encoded, job, scene, watch
 from tests.image.test_families import PROMPT, altered, oracle
 
 SCHEDULER = "scheduler/scheduler_config.json"
@@ -164,6 +164,16 @@ def test_a_scheduler_file_means_what_it_does_to_diffusers(family, tmp_path, name
     assert distance(draw(load_image_engine(folder), PROMPT, num_inference_steps=5), theirs) <= 1
 
 
+def test_a_checkpoints_own_scheduler_logs_no_warning_for_each_image(family, tmp_path, monkeypatch):
+
+    engine = load_image_engine(
+        altered(family("sdxl").folder, tmp_path, SCHEDULER, use_exponential_sigmas=True)
+    )
+    warnings = watch(monkeypatch, d.schedulers.scheduling_euler_discrete.logger, "warning")
+    draw(engine, num_inference_steps=2)
+    assert warnings == []
+
+
 @pytest.mark.parametrize(
     ("file", "changes"),
     [
@@ -222,3 +232,13 @@ def test_a_default_that_cannot_apply_stops_the_start(family, config):
 def test_an_edit_in_one_step_is_refused(family):
     with pytest.raises(RequestError, match="2 or more"):
         settings(family("sd3").engine, image=encoded(scene()), num_inference_steps=1)
+
+
+@pytest.mark.parametrize(("steps", "strength"), [(2, None), (4, 0.9)])
+def test_an_edit_in_few_steps_still_starts_from_its_image(family, steps, strength):
+    fields = {"num_inference_steps": steps, "strength": strength}
+    dark, light = (
+        draw(family("sd3").engine, image=encoded(image), **fields)
+        for image in (scene() // 4, scene())
+    )
+    assert distance(dark, light) > 1

@@ -33,7 +33,8 @@ class Settings:
             timesteps = schedule.timesteps(steps, self.sampler, karras)
         if self.strength is None:
             return timesteps
-        return timesteps.skip(steps - max(1, round(steps * self.strength)))
+        most = steps - (self.strength < 1)  # the first level has no trace of the image
+        return timesteps.skip(steps - max(1, min(round(steps * self.strength), most)))
 
 
 def resolve_settings(request: ImageRequest, family: Family, size: Size) -> Settings:

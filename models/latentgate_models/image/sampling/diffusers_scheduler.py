@@ -19,7 +19,9 @@ class SchedulerRun:
         self._times = list(scheduler.timesteps[skipped:])
         if skipped and hasattr(scheduler, "set_begin_index"):
             self._scheduler.set_begin_index(skipped)
-        self._sample = x[None] / input_scale(self._scheduler, self._times[0])
+        # Some schedulers warn at a step unless they have scaled its input themselves.
+        scale = self._scheduler.scale_model_input(torch.ones(()), self._times[0])
+        self._sample = x[None] / float(scale)
 
     def step(self, prediction: Prediction, level: NoiseLevel, generator: torch.Generator) -> Tensor:
         scheduler = self._scheduler
