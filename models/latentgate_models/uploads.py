@@ -30,6 +30,12 @@ def read_upload(data: bytes, param: str, name: str = "") -> Image.Image:
         return shown
 
 
+def over_white(image: Image.Image) -> Image.Image:
+    flat = Image.new("RGB", image.size, "white")
+    flat.paste(image, mask=image)  # in place: each copy of a photo is 200 MB
+    return flat
+
+
 def _colour_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
     if profile := image.info.get("icc_profile"):
         grey = image.mode.startswith(("L", "I"))

@@ -7,7 +7,18 @@ from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus as qwen
 from PIL import Image
 
 from latentgate_models.contract import RequestError
-from tests.image.drawing import distance, draw, encoded, hole, job, pictures, pixels, run, scene
+from tests.image.drawing import (
+    distance,
+    draw,
+    encoded,
+    hole,
+    job,
+    pictures,
+    pixels,
+    run,
+    scene,
+    watch,
+)
 from tests.image.test_families import oracle
 
 PROMPT = "remove the hat"
@@ -78,6 +89,13 @@ def test_edits_and_new_images_in_one_batch_keep_their_solo_pictures(family):
     for each, log in zip(jobs, logs, strict=True):
         assert distance(pixels(log[0].data), pixels(run(engine, each)[0][0].data)) <= 1
     assert [pictures(log)[0].reference_tokens for log in logs] == [0, 425, 425, 425 + 352]
+
+
+def test_both_passes_of_guidance_share_a_references_latents(family, monkeypatch):
+    engine = family("klein-base").engine
+    images = watch(monkeypatch, engine.family.autoencoder, "encode")
+    assert engine.prepare(job(**uploads(WIDE, TALL)), []).uncond is not None
+    assert len(images) == 2
 
 
 def test_a_mask_confines_an_instruction(family):

@@ -11,6 +11,8 @@ from PIL import Image
 from latentgate_models.contract import Done, Job, RequestError, Started
 from latentgate_models.contract.image import Picture, Preview, Progress
 from latentgate_models.contract.text import TextRequest
+from latentgate_models.image.engine import ImageEngine
+from latentgate_models.image.io import processor
 from latentgate_models.image.sampling.samplers import SAMPLERS
 from tests.image.drawing import (
     distance,
@@ -66,6 +68,16 @@ def test_a_prompt_is_encoded_once_for_each_tenant(engine, monkeypatch):
     for tenant in "aab":
         engine.prepare(job("said once", tenant=tenant, guidance_scale=1), [])
     assert prompts == ["said once"] * 2
+
+
+def test_large_encodings_push_the_least_recently_used_out(family, monkeypatch):
+    sd3 = family("sd3").engine.family
+    size = sum(part.nbytes for part in sd3.encode("a"))
+    monkeypatch.setattr(processor, "CACHE_BYTES", 2 * size)
+    engine, prompts = ImageEngine(sd3), watch(monkeypatch, sd3, "encode")
+    for prompt in "abacab":
+        engine.prepare(job(prompt, guidance_scale=1), [])
+    assert prompts == [*"abcb"]
 
 
 def test_images_beyond_the_batch_limit_wait_their_turn(engine, monkeypatch):

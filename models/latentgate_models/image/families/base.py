@@ -120,9 +120,10 @@ class Family(ABC):
         return Reference(image)
 
     def encode_edit(self, prompt: str, references: Sequence[Reference]) -> Condition:
-        return *self.encode(prompt), *self._latents(references)
+        """An instruction's condition, up to the latents of its references."""
+        return self.encode(prompt)
 
-    def _latents(self, references: Sequence[Reference]) -> Condition:
+    def reference_latents(self, references: Sequence[Reference]) -> Condition:
         images = (to_pixels(each.image)[None].to(self.device) for each in references)
         return tuple(self.autoencoder.encode(pixels).to(self.dtype) for pixels in images)
 

@@ -26,9 +26,7 @@ class Defaults(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     num_inference_steps: Annotated[int, msgspec.Meta(ge=1, le=MAX_STEPS)] = 50
     guidance_scale: Annotated[float, msgspec.Meta(ge=0, le=MAX_SCALE)] = 1.0
     sampler: str | None = None  # None follows the checkpoint's scheduler
-    max_sequence_length: Annotated[int, msgspec.Meta(ge=0)] = (
-        0  # read by an encoder that is no CLIP
-    )
+    max_sequence_length: Annotated[int, msgspec.Meta(ge=0)] = 0  # of an encoder that is no CLIP
 
 
 def read_defaults(components: Components, family_defaults: Defaults) -> Defaults:

@@ -115,7 +115,7 @@ class QwenImageEdit(QwenImage):
         counts = (images["image_grid_thw"].prod(1) // processor.merge_size**2).tolist()
         parts = self._template.format(self._labels(len(references)) + prompt).split(IMAGE_TOKEN)
         text = "".join(part + IMAGE_TOKEN * n for part, n in zip(parts, [*counts, 0], strict=True))
-        return *self._encode_text(text, **images.to(self.device)), *self._latents(references)
+        return self._encode_text(text, **images.to(self.device))
 
     def _labels(self, count: int) -> str:
         return ""

@@ -94,9 +94,7 @@ class Sdxl(LatentUnet):
     def predict(self, x: Tensor, timestep: Tensor, condition: Condition, scale: Tensor) -> Tensor:
         prompt_embeds, pooled = condition
         size = [side * self.autoencoder.factor for side in x.shape[2:]]
-        frame = timestep.new_tensor(
-            [*size, 0, 0, *size]
-        )  # original size, crop's corner, final size
+        frame = timestep.new_tensor([*size, 0, 0, *size])  # original size, crop, final size
         added = {"text_embeds": pooled, "time_ids": frame.expand(len(x), 6)}
         embedded = self._embedded_scale(scale)
         return self.network(
@@ -116,10 +114,8 @@ class PixelUnet(Family):
         self.network = components.network("unet", diffusers.UNet2DModel)
         self.sizes = Sizes(_native(self.network, 1))
         self.schedule, channels = self.read_schedule(components), self.network.config.in_channels
-        if isinstance(self.schedule, VarianceExploding):
-            self.autoencoder = Autoencoder(
-                channels, scale=0.5, shift=0.5
-            )  # its pixels lie in [0, 1]
+        if isinstance(self.schedule, VarianceExploding):  # its pixels lie in [0, 1]
+            self.autoencoder = Autoencoder(channels, scale=0.5, shift=0.5)
         else:
             self.autoencoder = Autoencoder(channels)
 

@@ -9,7 +9,7 @@ from latentgate_models.contract.image import ImageRequest, Size, format_size
 from latentgate_models.image.families.base import Family, Reference
 from latentgate_models.image.io import files
 from latentgate_models.image.sampling.inpainting import Edit
-from latentgate_models.uploads import read_upload
+from latentgate_models.uploads import over_white, read_upload
 
 MAX_ASPECT = 8  # of a reference
 
@@ -28,7 +28,7 @@ def read_uploads(request: ImageRequest, family: Family) -> Uploads:
     noised = not family.references[-1] or request.mask is not None or request.strength is not None
     references, edit = [], None
     for i, data in enumerate(request.uploads):
-        image = files.over_white(read_upload(data, "image"))
+        image = over_white(read_upload(data, "image"))
         if family.references[-1]:
             references.append(_reference(family, image))
         if noised and i == 0:

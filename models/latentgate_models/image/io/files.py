@@ -17,12 +17,6 @@ SETTINGS_KEY = "latentgate"
 JPEG_NOISE = 16  # levels by which a mask may miss black, white or grey
 
 
-def over_white(image: Image.Image) -> Image.Image:
-    flat = Image.new("RGB", image.size, "white")
-    flat.paste(image, mask=image)  # in place: each copy of a photo is 200 MB
-    return flat
-
-
 def cover(image: Image.Image, size: Size) -> Image.Image:
     """Scaled to cover `size`, and cropped to it."""
     return ImageOps.fit(image, size, Image.Resampling.LANCZOS)

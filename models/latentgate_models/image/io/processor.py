@@ -5,11 +5,11 @@ import math
 import threading
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import lru_cache
 
 from msgspec import to_builtins
 from torch import Tensor
 
+from latentgate_models.byte_cache import ByteCache
 from latentgate_models.contract import Done, Event, Job, RequestError
 from latentgate_models.contract.image import ImageRequest, Picture, Preview, Progress, format_size
 from latentgate_models.contract.image_limits import check_limits
@@ -24,7 +24,8 @@ from latentgate_models.image.sampling.inpainting import Edit
 from latentgate_models.image.sampling.noise import image_seed
 from latentgate_models.image.sampling.schedules import Timesteps
 
-CACHED_PROMPTS = 128
+CACHE_BYTES = 256 << 20  # of encoded prompts, on the model's device
+CACHED_PROMPTS = 128  # however small they are
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class InputProcessor:
         self, family: Family, clip_guidance: ClipGuidance | None, adapters: Adapters
     ) -> None:
         self._family, self._clip_guidance, self._adapters = family, clip_guidance, adapters
-        self._encoded = lru_cache(CACHED_PROMPTS)(self._encode)
+        self._prompts = ByteCache[Condition](CACHE_BYTES)
         self._lock = threading.Lock()  # a tokenizer's padding and truncation are shared state
 
     def process(self, job: Job, log: Sequence[Event]) -> PreparedRequest:
@@ -142,6 +143,8 @@ class InputProcessor:
                 except RequestError as error:
                     raise RequestError(str(error), "negative_prompt") from None
                 condition, uncond = family.align(condition, uncond)
+            if latents := family.reference_latents(references):
+                condition, uncond = condition + latents, uncond and uncond + latents
         target = None
         if self._clip_guidance and request.clip_guidance_scale:
             with self._lock:
@@ -174,11 +177,12 @@ class InputProcessor:
     def _condition(
         self, job: Job, lora: Selection, prompt: str | None, references: Sequence[Reference]
     ) -> Condition:
-        if not references:
-            return self._encoded(job.tenant, lora, prompt)
         family = self._family
-        return family.encode_edit(family.empty_prompt if prompt is None else prompt, references)
-
-    def _encode(self, tenant: str, lora: Selection, prompt: str | None) -> Condition:
-        """`tenant` is in the cache's key so that no one can time another's prompts."""
-        return self._family.unconditional() if prompt is None else self._family.encode(prompt)
+        if references:
+            return family.encode_edit(family.empty_prompt if prompt is None else prompt, references)
+        key = job.tenant, lora, prompt  # so that no one can time another tenant's prompts
+        if (condition := self._prompts.get(key)) is None:
+            condition = family.unconditional() if prompt is None else family.encode(prompt)
+            size = sum(part.nbytes for part in condition)
+            self._prompts.put(key, condition, max(size, CACHE_BYTES // CACHED_PROMPTS))
+        return condition

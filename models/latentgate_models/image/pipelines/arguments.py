@@ -12,9 +12,8 @@ from latentgate_models.contract import LoadError, RequestError
 from latentgate_models.contract.image import ImageRequest
 from latentgate_models.contract.image_limits import MAX_PIXELS
 from latentgate_models.image.families.text_encoder import TruncatedPrompt
-from latentgate_models.image.io import files
 from latentgate_models.image.io.sizes import Sizes
-from latentgate_models.uploads import read_upload
+from latentgate_models.uploads import over_white, read_upload
 
 # What pipelines call their guidance scale. The first that has a default is the one in use.
 GUIDANCE = "guidance_scale", "true_cfg_scale", "distilled_guidance_scale", "prior_guidance_scale"
@@ -86,7 +85,7 @@ class Arguments:
 
 def _reference(upload: bytes) -> Image.Image:
     """No larger than an image that may be drawn, since a pipeline may take its size."""
-    image = files.over_white(read_upload(upload, "image"))
+    image = over_white(read_upload(upload, "image"))
     scale = math.sqrt(MAX_PIXELS / math.prod(image.size))
     image.thumbnail((image.width * scale, image.height * scale), Image.Resampling.LANCZOS)
     return image

@@ -1,6 +1,5 @@
 """A chat's images: decoded, processed and encoded while its job is prepared, and then cached."""
 
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from hashlib import sha256
 from threading import Lock
@@ -9,11 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from PIL import Image
 
 from latentgate_models import budget
+from latentgate_models.byte_cache import ByteCache
 from latentgate_models.contract import RequestError
 from latentgate_models.contract.text import Json
 from latentgate_models.text.core.sequence import image_keys
 from latentgate_models.text.models.vision.prompt import PromptImages
-from latentgate_models.uploads import read_upload
+from latentgate_models.uploads import over_white, read_upload
 
 if TYPE_CHECKING:
     from latentgate_models.text.models.vision.reader import ImageReader, ProcessedImage
@@ -31,14 +31,14 @@ class ChatImage(NamedTuple):
 class ImageInputs:
     def __init__(self, reader: "ImageReader") -> None:
         self._reader, self.bidirectional = reader, reader.bidirectional
-        self._cache: OrderedDict[Hashable, ProcessedImage] = OrderedDict()  # the oldest use first
-        self._cache_lock, self._encoder_lock = Lock(), Lock()
+        self._cache: ByteCache[ProcessedImage] = ByteCache(CACHE_BYTES)
+        self._encoder_lock = Lock()
 
     def process(self, part: Json, file: bytes, salt: Hashable) -> ChatImage:
         """Only requests with the same `salt` share cached images."""
         low = part.get("detail") == "low"
         digest = sha256(file).digest() + bytes([low])
-        if not (processed := self._cached(key := (salt, digest))):
+        if not (processed := self._cache.get(key := (salt, digest))):
             image = _opaque(read_upload(file, "messages", "An image in the prompt"), low)
             try:
                 processed = self._reader.process(image)
@@ -73,27 +73,13 @@ class ImageInputs:
         while not self._encoder_lock.acquire(timeout=budget.CHECK_INTERVAL * 10):
             budget.check_cancelled()
         try:
-            if not (encoded := self._cached(image.key)):  # another job may have brought it too
+            if not (encoded := self._cache.get(image.key)):  # another job may have brought it too
                 output = self._reader.encoder.encode(image.processed.inputs)
-                self._store(
-                    image.key, encoded := self._reader.with_features(image.processed, output)
-                )
+                encoded = self._reader.with_features(image.processed, output)
+                self._cache.put(image.key, encoded, encoded.nbytes)
             return encoded
         finally:
             self._encoder_lock.release()
-
-    def _cached(self, key: Hashable) -> "ProcessedImage | None":
-        with self._cache_lock:
-            if key in self._cache:
-                self._cache.move_to_end(key)
-            return self._cache.get(key)
-
-    def _store(self, key: Hashable, image: "ProcessedImage") -> None:
-        with self._cache_lock:
-            self._cache[key] = image
-            held = sum(each.nbytes for each in self._cache.values())
-            while held > CACHE_BYTES and len(self._cache) > 1:
-                held -= self._cache.popitem(last=False)[1].nbytes
 
 
 def not_shown() -> RequestError:
@@ -105,6 +91,4 @@ def _opaque(image: Image.Image, low_detail: bool) -> Image.Image:
     """On white, as transformers' processors put it."""
     if low_detail:
         image.thumbnail(LOW_DETAIL)
-    white = Image.new("RGB", image.size, "white")
-    white.paste(image, mask=image)
-    return white
+    return over_white(image)
