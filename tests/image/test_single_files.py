@@ -118,6 +118,30 @@ def test_a_folder_with_only_fp16_variants(family, tmp_path):
     assert distance(ours(start(tmp_path)), sized(pipeline.to(torch.float32))) <= 1
 
 
+@pytest.mark.parametrize("variant", ["fp16", "bf16"])
+def test_a_cpu_keeps_a_sixteen_bit_variant_so_unless_asked_for_float32(
+    family, tmp_path, monkeypatch, variant
+):
+    folder, dtype = family("sdxl").folder, {"fp16": torch.float16, "bf16": torch.bfloat16}[variant]
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    pipeline = d.DiffusionPipeline.from_pretrained(folder, torch_dtype=dtype)
+    pipeline.save_pretrained(tmp_path, variant=variant)
+    monkeypatch.setattr(linears, "LARGE", 1)
+    auto, none = (start(tmp_path, quantize=each) for each in ("auto", "none"))
+    assert (weight_sizes(auto), weight_sizes(none)) == ({2}, {4})
+    most = FP8_LEVELS if variant == "bf16" else 2
+    assert distance(ours(auto), sized(pipeline.to(torch.float32))) <= most
+    assert distance(ours(none), sized(family("sdxl").pipeline)) <= 1
+
+
+def weight_sizes(engine):
+    """The bytes of a weight, in the packed layers of the denoiser and of the text encoders."""
+    networks = engine.family.network, *(each.network for each in engine.family.text_encoders)
+    layers = (m for each in networks for m in each.modules() if isinstance(m, linears.KernelLinear))
+    panels = (layer._packed.parts[0].weights for layer in layers)
+    return {4 if getattr(each, "dtype", None) == torch.float32 else 2 for each in panels}
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

@@ -15,7 +15,12 @@ from latentgate_models.image.component_files import Report, check_component, rea
 from latentgate_models.image.linears import is_large, pack_on_gpu
 from latentgate_models.loader import single_file
 from latentgate_models.loader.lazy import LazyTensor, stored
-from latentgate_models.loader.pipeline_files import INDEX, choose_variant, t5_component
+from latentgate_models.loader.pipeline_files import (
+    INDEX,
+    choose_variant,
+    t5_component,
+    takes_sixteen_bits,
+)
 from latentgate_models.loader.quantization import refuse_quantized
 from latentgate_models.loader.safetensors import IMAGE_IGNORED, unused_tensors
 from latentgate_models.ops.formats import dequantize
@@ -145,9 +150,10 @@ class Components:
         options: dict[str, Any] = {"torch_dtype": self.dtype}
         if kind.__module__.startswith("transformers"):
             options = {"dtype": self.dtype, "use_kernels": False}  # they are code from the hub
+        sixteen_bits = takes_sixteen_bits(self.device.type, self.precision)
         return kind.from_pretrained(
             place,
-            variant=choose_variant(place, names, sixteen_bits=self.dtype != torch.float32)[0],
+            variant=choose_variant(place, names, sixteen_bits)[0],
             use_safetensors=True,
             local_files_only=True,
             output_loading_info=True,

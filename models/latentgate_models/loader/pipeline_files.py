@@ -24,13 +24,18 @@ def t5_component(index: Mapping[str, Any]) -> str:
     return next((name for name, entry in index.items() if entry == t5), "")
 
 
+def takes_sixteen_bits(device: str, quantize: str) -> bool:
+    """Whether a 16-bit variant will do. Only a CPU, and only if asked, stays in float32."""
+    return device != "cpu" or quantize != "none"
+
+
 def choose_variant(
     folder: Path, names: Iterable[str], sixteen_bits: bool = False
 ) -> tuple[str | None, list[str]]:
     """One component's variant and its files, of those in `names`.
 
-    One that is wholly in `folder` comes first. Then, where networks run in `sixteen_bits`, a
-    variant of that size; elsewhere the default, which may have more.
+    Where `sixteen_bits` will do, one that is wholly in `folder` comes first, and then one of that
+    size. Elsewhere the default does, which may have more.
     """
     order = ["bf16", "fp16", None] if sixteen_bits else [None, "fp16", "bf16"]
     variants = defaultdict(list)

@@ -16,7 +16,7 @@ from latentgate_models.contract import Engine, LoadError, first_line
 from latentgate_models.contract.image import ImageRequest
 from latentgate_models.loader.gguf.names import is_gguf
 from latentgate_models.loader.hub import commit_of, locate
-from latentgate_models.loader.pipeline_files import INDEX, needed_files
+from latentgate_models.loader.pipeline_files import INDEX, needed_files, takes_sixteen_bits
 from latentgate_models.loader.safetensors import WEIGHTS
 from latentgate_models.text.inputs import generation_config
 from latentgate_models.text.pooling.config import is_pooling, read_pooling_config
@@ -65,8 +65,8 @@ def _locate_model(model: str, settings: EngineSettings) -> tuple[Path, dict[str,
 
     def select(folder: Path, names: list[str]) -> list[str]:
         _share_cores()
-        on_gpu = take_device(settings.device) != "cpu"
-        return needed_files(folder, names, all_files(folder), sixteen_bits=on_gpu)
+        sixteen_bits = takes_sixteen_bits(take_device(settings.device), settings.quantize)
+        return needed_files(folder, names, all_files(folder), sixteen_bits)
 
     path = locate(model, check, select)
     if not (path.is_file() and path.suffix == WEIGHTS):
