@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from time import monotonic, thread_time
+from types import FrameType
 from typing import NamedTuple
 
 from latentgate_models.contract import RequestError
 
 CHECK_INTERVAL = 0.01  # seconds
+LEAVING = "__exit__", "cpu_limit"  # the calls that end a block: what they raise, nothing catches
 
 
 class Cancelled(BaseException):
@@ -56,9 +58,9 @@ def cpu_limit(seconds: float, task: str, param: str) -> Iterator[None]:
     """Interrupts the block at any call of a Python function, so it must change no shared state."""
     began, check_at = thread_time(), monotonic() + CHECK_INTERVAL
 
-    def on_call(*_: object) -> None:
+    def on_call(frame: FrameType, *_: object) -> None:
         nonlocal check_at
-        if monotonic() > check_at:
+        if monotonic() > check_at and frame.f_code.co_name not in LEAVING:
             check_at = monotonic() + CHECK_INTERVAL
             check_cancelled()
             if thread_time() - began > seconds and not already_accepted():

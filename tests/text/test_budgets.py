@@ -50,6 +50,16 @@ def test_a_cpu_limit_counts_only_cpu_time_and_spares_an_accepted_job():
         spin(0.05)
 
 
+def test_a_block_that_passes_its_limit_after_its_last_call_ends_as_it_would_have():
+    def refuse():
+        raise KeyError(sum(range(3_000_000)))
+
+    with budget.cpu_limit(0.001, "Adding", "x"):
+        total = sum(range(3_000_000))
+    with pytest.raises(KeyError, match=str(total)), budget.cpu_limit(0.001, "Adding", "x"):
+        refuse()
+
+
 def test_a_prompt_is_truncated_alike_on_a_worker_with_a_longer_context(vocabulary):
     job = Job("id", "model", TextRequest([[5] * 300], truncate_prompt_tokens=-1), 0)
     [choice] = InputProcessor(vocabulary, 200, {}).prepare(job, [Started(100)]).choices
