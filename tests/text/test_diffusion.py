@@ -177,3 +177,15 @@ def test_diffusion_gemma_follows_transformers_algorithm(tmp_path, monkeypatch, s
         )
         assert tokens_of(log) == theirs.sequences[0, len(prompt) :].tolist()
         assert (theirs.tokens_per_forward > 8 / steps) == bool(settings)  # it stopped early
+
+
+def test_diffusion_gemma_never_settles_on_a_token_that_logit_bias_bars(tmp_path):
+    save_gemma(tmp_path)
+    engine = load_text_engine(tmp_path, CpuOps(), LIMITS)
+
+    def written(bias):
+        asked = job("j", [5, 6], 8, Sampling(logit_bias=bias), num_inference_steps=1)
+        return set(tokens_of(*run(engine, asked)))
+
+    usual = written({})
+    assert usual.isdisjoint(written(dict.fromkeys(usual, -100)))

@@ -85,7 +85,8 @@ class GemmaDenoiser:
         steps = canvas.choice.request.num_inference_steps or settings.max_denoising_steps
         remaining = 1 - canvas.steps_taken / steps
         memory.logits = logits / (settings.t_min + (settings.t_max - settings.t_min) * remaining)
-        sampled = self._ops.sample(memory.logits, canvas.sampling_rows(range(self.block)))
+        rows = canvas.sampling_rows(range(self.block))
+        sampled = self._ops.sample(memory.logits, rows)
         if -1 in sampled:
             canvas.settled = [-1]
             return
@@ -94,11 +95,11 @@ class GemmaDenoiser:
         kept = (rising.cumsum(0) - rising <= settings.sampler_config.entropy_bound)[order.argsort()]
         memory.tokens = torch.where(kept, memory.tokens.new_tensor(sampled), self._random(canvas))
 
-        likeliest = memory.logits.argmax(-1).tolist()
+        # Not an argmax of the logits, which would leave out `logit_bias`.
+        likeliest = self._ops.sample(memory.logits, [row._replace(temperature=0) for row in rows])
         memory.likeliest.append(likeliest)
         runs = settings.stability_threshold + 1
         stable = memory.likeliest[-runs:] == [likeliest] * runs
-        if (stable and entropy.mean() < settings.confidence_threshold) or len(
-            memory.likeliest
-        ) == steps:
+        confident = entropy.mean() < settings.confidence_threshold
+        if (stable and confident) or len(memory.likeliest) == steps:
             canvas.settled = likeliest
