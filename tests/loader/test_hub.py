@@ -40,7 +40,8 @@ def download(hub, model=REPO, **env):
 
 def test_only_data_is_downloaded_and_it_serves_offline(hub):
     others = "modeling.py", "pytorch_model.bin", "onnx/config.json", "model.fp16.safetensors"
-    hub.push(OLD | dict.fromkeys(others, b"no"))
+    trainer = "checkpoint-500/model.safetensors", "last-checkpoint/model.safetensors"
+    hub.push(OLD | dict.fromkeys(others + trainer, b"no"))
     folder = download(hub)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == OLD
     assert download(hub, **OFFLINE) == folder

@@ -29,9 +29,9 @@ logger = logging.getLogger(__name__)
 
 DEMO = Path(__file__).parents[1] / "demo"
 DATA = (".json", ".txt", ".jinja", ".model", WEIGHTS)
-# Second copies of the weights: other precisions, and other runtimes' layouts.
-RUNTIMES = re.compile(r"^(onnx|openvino|coreml|original)/")
-COPIES = re.compile(rf"\.(fp16|bf16|non_ema)[.-]|^consolidated|{RUNTIMES.pattern}")
+# Second copies of the weights: other runtimes' layouts, a trainer's saves, and other precisions.
+OTHER_FOLDERS = re.compile(r"^(onnx|openvino|coreml|original|checkpoint-\d+|last-checkpoint)/")
+COPIES = re.compile(rf"\.(fp16|bf16|non_ema)[.-]|^consolidated|{OTHER_FOLDERS.pattern}")
 ADDRESS = re.compile(r"(?P<repo>[^@:]*)(@(?P<before>[^:]*))?(:(?P<tag>[^@]*))?(@(?P<after>.*))?")
 
 Check = Callable[[Path], object]
@@ -137,7 +137,7 @@ def _only_gguf(names: list[str]) -> bool:
 def _wanted(repo: str, names: list[str], tag: str) -> list[str]:
     if tag or _only_gguf(names):
         return _tagged(repo, names, tag)
-    copies = RUNTIMES if INDEX in names else COPIES  # a pipeline's variants are chosen later
+    copies = OTHER_FOLDERS if INDEX in names else COPIES  # a pipeline's variants are chosen later
     return [name for name in names if name.endswith(DATA) and not copies.search(name)]
 
 
