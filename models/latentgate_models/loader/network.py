@@ -1,6 +1,8 @@
 """Fills one of transformers' networks from any checkpoint, strictly."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +32,7 @@ def fill_network(
     config._attn_implementation = config._experts_implementation = None
     if hasattr(kind, "_model_mapping"):
         kind, config = _resolve(kind, config)
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its table of faults becomes one line below
-    try:
+    with quiet():  # its table of faults becomes one line below
         if (path / "generation_config.json").exists():
             settings = getattr(kind, "generation_config_class", transformers.GenerationConfig)
             options = {"generation_config": settings.from_pretrained(path)} | options
@@ -46,8 +46,6 @@ def fill_network(
             output_loading_info=True,
             **options,
         )
-    finally:
-        transformers.logging.set_verbosity(verbosity)
     # transformers fills missing and mismatched weights at random.
     if missing := report["missing_keys"]:
         raise LoadError(f"{path} has no weights for {min(missing)}")
@@ -56,6 +54,17 @@ def fill_network(
     unused = [name for name in report["unexpected_keys"] if not _predicts_ahead(name, config)]
     checkpoint.refuse_unused(path, unused, tensors)
     return network
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """transformers logs only errors within."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def _resolve(auto: Any, config: Any) -> tuple[Any, Any]:

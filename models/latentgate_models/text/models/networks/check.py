@@ -7,8 +7,8 @@ themselves. So each way is tried on a small twin, with sequences batched and cut
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
@@ -21,6 +21,7 @@ from transformers import PreTrainedConfig
 
 from latentgate_models import ops
 from latentgate_models.contract import LoadError, first_line
+from latentgate_models.loader.network import quiet
 from latentgate_models.ops import Ops, Span, StateSlots
 from latentgate_models.ops.reference import ReferenceOps
 from latentgate_models.text import models
@@ -176,17 +177,6 @@ def checked_span(
         state=StateSlots(slot if chunk.start else -1, ((len(chunk), slot),)),
         long_rope=len(tokens) > (network.short_context or len(tokens)),
     )
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """transformers' advice about a twin would only puzzle."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
 
 @cache

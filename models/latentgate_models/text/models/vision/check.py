@@ -16,10 +16,11 @@ from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedConfig
 
 from latentgate_models.contract import first_line
+from latentgate_models.loader.network import quiet
 from latentgate_models.text.core.cache_spec import CacheSize
 from latentgate_models.text.core.sequence import Sequence
 from latentgate_models.text.models.networks.base import Network
-from latentgate_models.text.models.networks.check import Twin, checked_span, quiet
+from latentgate_models.text.models.networks.check import Twin, checked_span
 from latentgate_models.text.models.vision.reader import ImageReader
 
 SIZES = (384, 96), (96, 192)  # the first is encoded: few tiles, where a processor cuts any
