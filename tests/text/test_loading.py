@@ -116,6 +116,13 @@ def test_a_shape_that_the_config_does_not_call_for_stops_the_start(tmp_path, fam
     assert name in refusal(tmp_path)
 
 
+def test_the_context_of_mpt_ends_with_its_position_biases(tmp_path):
+    model = save_random(tmp_path, "mpt", max_seq_len=64, max_position_embeddings=None)
+    with pytest.raises(RuntimeError, match="size"):
+        model(torch.ones(1, 65, dtype=torch.long))
+    assert load(tmp_path).info.context_length == 64
+
+
 def test_integer_weights_are_refused(tmp_path):
     save(tmp_path, "olmo2")
     update_tensors(tmp_path, {"lm_head.weight": torch.ones(261, 48, dtype=torch.int8)})

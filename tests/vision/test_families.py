@@ -107,6 +107,23 @@ def test_a_preempted_prompt_is_computed_again_with_its_images(qwen, engine):
     assert small.scheduler.preemptions
 
 
+@pytest.mark.slow
+def test_the_cache_has_room_for_as_many_image_tokens_as_the_processor_gives(tmp_path, monkeypatch):
+    family, tokens = FAMILIES["gemma3"], 26 * 26
+    large = family._replace(
+        vision=family.vision | {"image_size": 208},
+        image_processor=family.image_processor | {"size": {"height": 208, "width": 208}},
+        processor=family.processor | {"image_seq_length": tokens},
+        config={"mm_tokens_per_image": tokens},
+    )
+    monkeypatch.setitem(FAMILIES, "gemma3", large)
+    model, processor = save_family(tmp_path, "gemma3", max_position_embeddings=2048)
+    engine = load(tmp_path, Limits(cache_bytes=8 << 20, max_sequences=1, step_tokens=50))
+    messages = [user("Look. " * 40, CAT, "What is it?")]
+    [log] = run(engine, job("1", chat(*messages), 3))
+    assert tokens_of(log) == generate(model, processor, messages, 3)[1]
+
+
 def test_an_image_is_encoded_once_for_each_key_and_salt(engine, monkeypatch):
     calls, encode = [], ImageEncoder.encode
     monkeypatch.setattr(ImageEncoder, "encode", lambda *a: calls.append(1) or encode(*a))

@@ -4,16 +4,17 @@ Whatever the layout, weights come under transformers' names, dense or in one of 
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from latentgate_models.contract import LoadError
+from latentgate_models.contract import LoadError, first_line
 from latentgate_models.loader.gguf import config as gguf_config
 from latentgate_models.loader.gguf import tensors as gguf_tensors
 from latentgate_models.loader.gguf import tokenizer as gguf_tokenizer
@@ -43,6 +44,20 @@ DTYPES = {
 }
 
 
+@contextmanager
+def loading(path: Path) -> Iterator[None]:
+    """What a damaged or unknown checkpoint raises within becomes a `LoadError` of one line."""
+    try:
+        yield
+    except (OSError, ValueError, KeyError, ImportError, SafetensorError) as error:
+        raise LoadError(f"{path} did not load: {first_line(error)}") from None
+
+
+def require_weights(path: Path) -> None:
+    if not (is_gguf(path) or weight_files(path)):
+        raise LoadError(f"{path} has no model.safetensors, and pickles are never loaded")
+
+
 def read_config(path: Path) -> PreTrainedConfig:
     """It states no quantization, so that transformers' quantizers never run."""
     if is_gguf(path):
@@ -66,6 +81,8 @@ def read_tokenizer(path: Path) -> Any:
     if is_gguf(path):
         return gguf_tokenizer.read_tokenizer(GgufFile(path))
     tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers made one up
+        raise LoadError(f"{path} has no tokenizer files")
     # A processor's template, which knows images where the tokenizer's own may not.
     if (file := path / "chat_template.json").exists():
         tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]

@@ -1,8 +1,7 @@
 """Builds the text engine for a checkpoint's folder, on the fastest forward path that fits it."""
 
-import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,13 +9,15 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 import transformers
-from safetensors import SafetensorError
 
-from latentgate_models.contract import TEXT_ONLY, Engine, Job, LoadError, first_line
+from latentgate_models.contract import TEXT_ONLY, Engine, Job, LoadError
 from latentgate_models.contract.text import Json, TextRequest
-from latentgate_models.loader.checkpoint import read_config, read_generation_config
-from latentgate_models.loader.gguf.names import is_gguf
-from latentgate_models.loader.safetensors import weight_files
+from latentgate_models.loader.checkpoint import (
+    loading,
+    read_config,
+    read_generation_config,
+    require_weights,
+)
 from latentgate_models.ops import AsyncOps, DraftOps, Ops
 from latentgate_models.text.core.cache_spec import CacheSize, CacheSpec
 from latentgate_models.text.core.long_rope import LongRope
@@ -47,10 +48,7 @@ from latentgate_models.text.speculation import (
     Proposer,
 )
 
-logger = logging.getLogger(__name__)
-
 UNSTATED_CONTEXT = 8192  # for models, such as recurrent ones, whose config names no limit
-IMAGE_TOKENS = 512  # that the cache has room for beyond a step, which must finish an image
 DIFFUSION_BATCH = 8  # every sequence brings a whole block of rows, so few fill the cores
 
 
@@ -66,7 +64,7 @@ def load_text_engine(
 ) -> Engine[Any]:
     """`draft` is a draft model, or the checkpoint's own head for multi-token prediction."""
     torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
-    with _one_line(folder):
+    with loading(folder):
         checkpoint = _Checkpoint(folder, generation_config, chat_template)
         loader = _Loader(checkpoint, ops, limits, speculate, mtp=draft == "mtp")
         small = _Checkpoint(draft, None) if isinstance(draft, Path) else None
@@ -84,21 +82,12 @@ def load_text_engine(
 
 def check_text_configs(folder: Path, generation_config: Mapping[str, Any] | None = None) -> None:
     """Refuse whatever can be refused without the weights."""
-    with _one_line(folder):
+    with loading(folder):
         _Checkpoint(folder, generation_config)
 
 
-@contextmanager
-def _one_line(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        raise LoadError(f"{folder} did not load: {first_line(error)}") from None
-
-
 def _check_weight_files(folder: Path, adapters: Collection[Path]) -> None:
-    if not (is_gguf(folder) or weight_files(folder)):
-        raise LoadError(f"{folder} has no model.safetensors, and pickles are never loaded")
+    require_weights(folder)
     if (folder / "adapter_config.json").exists() and not any(map(folder.samefile, adapters)):
         raise LoadError(
             f"{folder} has an adapter_config.json beside its weights, which may have it merged "
@@ -137,6 +126,7 @@ class _Weights(NamedTuple):
     with_cache: Callable[[CacheSize, int], Model]  # given the context length too
     short_context: int | None = None  # LongRoPE's
     images: ImageInputs | str = TEXT_ONLY  # or why it reads none
+    unsplit_tokens: int = 0  # by which a step may go past its budget, to finish an image
 
 
 @dataclass
@@ -158,7 +148,7 @@ class _Loader:
         columns = sum(each.config.get_text_config().vocab_size for each in checkpoints)
         logits = torch.empty(rows, columns, dtype=ops.dtype, device=ops.device)
         specs = [spec for each in weights for spec in each.cache_specs]
-        beyond = IMAGE_TOKENS * getattr(weights[0].images, "bidirectional", False)
+        beyond = -(-weights[0].unsplit_tokens // ops.block_size) * ops.block_size
         longest = replace(limits, step_tokens=limits.step_tokens + beyond)
         cache_size, context = longest.cache(ops, checkpoint.trained, specs)
         del logits
@@ -226,9 +216,12 @@ class _Loader:
         folder, config = self.checkpoint.folder, self.checkpoint.config
         network, reader = load_batched(folder, config, self.ops, _adapters(loras))
         images = reader if isinstance(reader, str) else ImageInputs(reader)
+        unsplit = 0 if isinstance(reader, str) else reader.unsplit_tokens
         heads = [MtpHead(folder, network, self.ops, self.limits.step_tokens)] if self.mtp else []
         return [
-            _Weights(each.cache_specs, partial(_allocate, each), each.short_context, images)
+            _Weights(
+                each.cache_specs, partial(_allocate, each), each.short_context, images, unsplit
+            )
             for each in (network, *heads)
         ]
 
@@ -268,7 +261,8 @@ def _adapters(loras: Mapping[str, Path]) -> dict[str, Adapter]:
 
 def _trained_context(text: Any) -> int:
     """A config may leave `max_position_embeddings` at the length that YaRN's factor extends."""
-    stated = max(getattr(text, "max_position_embeddings", 0) or 0, 0)
+    names = "max_position_embeddings", "max_seq_len"  # MPT has only the second
+    stated = max(next(filter(None, (getattr(text, name, 0) for name in names)), 0), 0)
     rope = getattr(text, "rope_parameters", None) or {}
     for each in rope, *rope.values():  # each kind of layer may have its own
         if isinstance(each, dict) and each.get("rope_type") == "yarn" and each.get("factor"):

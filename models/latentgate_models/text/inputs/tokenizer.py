@@ -6,7 +6,7 @@ from pathlib import Path
 from llguidance import LLTokenizer
 from llguidance.hf import from_tokenizer
 
-from latentgate_models.contract import LoadError, RequestError
+from latentgate_models.contract import RequestError
 from latentgate_models.loader.checkpoint import read_tokenizer
 
 
@@ -18,8 +18,6 @@ class Vocabulary:
         tokenizer = read_tokenizer(folder)
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         added = tokenizer.added_tokens_decoder
-        if len(tokenizer) <= len(added) + 1:  # transformers made one up
-            raise LoadError(f"{folder} has no tokenizer files")
         self.tokenizer, self.size = tokenizer, size
         self.added: dict[str, int] = {token.content: i for i, token in added.items()}
         self.special = frozenset(i for i, token in added.items() if token.special and i < size)

@@ -44,6 +44,12 @@ class ImageReader:
         rope_index = getattr(network.base_model, "get_rope_index", lambda: None)
         self._positional = set(inspect.signature(rope_index).parameters)
 
+    @property
+    def unsplit_tokens(self) -> int:
+        """The most tokens of an image that see each other, so that one step must take them all."""
+        budget = getattr(self.processor.image_processor, "max_soft_tokens", None)
+        return self.bidirectional * (budget or getattr(self.processor, "image_seq_length", 0))
+
     def run_processor(self, images: list[Image.Image], text: str, **options: Any) -> dict[str, Any]:
         settings = {"add_special_tokens": False, "return_tensors": "pt", **options}
         return dict(self.processor(images=[images], text=[text], **settings))
