@@ -132,15 +132,15 @@ ROLES = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}Re
 
 
 @pytest.mark.parametrize(
-    ("kind", "family", "template"),
+    ("kind", "family", "template", "options"),
     [
-        ("AutoModelForSequenceClassification", "xlm-roberta", None),
-        ("AutoModelForSequenceClassification", "qwen3", None),
-        ("AutoModelForCausalLM", "qwen3", ROLES),
+        ("AutoModelForSequenceClassification", "xlm-roberta", None, {"pad_token_id": 1}),
+        ("AutoModelForSequenceClassification", "qwen3", None, {"head_dim": 16}),
+        ("AutoModelForCausalLM", "qwen3", ROLES, {"head_dim": 16}),
+        ("AutoModelForCausalLM", "mistral", ROLES, {"sliding_window": 8}),
     ],
 )
-def test_other_rerankers(tmp_path, kind, family, template):
-    options = {"head_dim": 16} if family == "qwen3" else {"pad_token_id": 1}
+def test_other_rerankers(tmp_path, kind, family, template, options):
     save_network(tmp_path / "network", kind, family, template, num_labels=1, **options)
     if template:
         from sentence_transformers.cross_encoder.modules import LogitScore
@@ -151,9 +151,12 @@ def test_other_rerankers(tmp_path, kind, family, template):
         model = CrossEncoder(str(tmp_path / "network"), device="cpu")
     model.save(str(tmp_path), create_model_card=False)
     engine = load(tmp_path)
-    assert engine.network.packs
-    expected = model.predict([(QUERY, text) for text in TEXTS], batch_size=1)
-    assert_close(compute(engine, RerankRequest(QUERY, TEXTS)), expected)
+    assert engine.network.packs == ("sliding_window" not in options)
+    [logits] = engine.network.forward([inputs.Input([7] * 50)])
+    assert logits.untyped_storage().nbytes() == logits.nbytes  # no other token has any
+    texts = TEXTS if template else [*TEXTS, "It ends in the padding token.<end>"]
+    expected = model.predict([(QUERY, text) for text in texts], batch_size=1)
+    assert_close(compute(engine, RerankRequest(QUERY, texts)), expected)
     [log] = run(engine, job(RerankRequest(QUERY, [LONG], truncate=100)))
     assert log[-1].input_tokens == 100
     scores = compute(engine, RerankRequest(LONG[:300], [LONG[400:], LONG[900:]], truncate=100))
@@ -233,4 +236,15 @@ def test_what_is_not_applied_stops_the_start(tmp_path, file, change, message):
     save_embedder(tmp_path, "bert", "mean", Dense(48, 8))
     (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | change))
     with pytest.raises(LoadError, match=message):
+        load(tmp_path)
+
+
+def test_pickled_weights_and_an_adapter_beside_the_weights_stop_the_start(tmp_path):
+    save_embedder(tmp_path, "bert", "mean")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(LoadError, match="merge the adapter"):
+        load(tmp_path)
+    (tmp_path / "adapter_config.json").unlink()
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(LoadError, match="pickles are never loaded"):
         load(tmp_path)

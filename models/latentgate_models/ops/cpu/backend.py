@@ -59,7 +59,7 @@ class CpuOps(CpuRecurrentOps):
         if quantize == "bf16" and not HAS_BF16:
             raise LoadError("--quantize bf16 needs a CPU with AVX-512 BF16: leave it out")
         self._pool = _thread_pool(threads or usable_cores())
-        self._precision = quantize
+        self.threads, self.precision = self._pool.threads, quantize
         self._cache_dtypes: Counter[torch.dtype] = Counter()  # how many weights call for each
         self._weights, self._draft = Arena(), DraftWeights(self._pool.threads)
         self._programs: dict[Hashable, Program] = {}
@@ -68,7 +68,7 @@ class CpuOps(CpuRecurrentOps):
         self._recording: Program | None = None
 
     def pack(self, weight: Matrix, bias: Tensor | None = None, exact: bool = False) -> Packed:
-        packed = pack(weight, bias, "none" if exact else self._precision, self._weights, self._pool)
+        packed = pack(weight, bias, "none" if exact else self.precision, self._weights, self._pool)
         if not exact:
             self._cache_dtypes[packed.parts[0].cache_dtype] += math.prod(weight.shape)
         self._draft.count(packed := packed._replace(exact=exact))
@@ -89,7 +89,7 @@ class CpuOps(CpuRecurrentOps):
 
     def kv_cache(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
         """It follows most of the weights so far, so that a draft model has no say."""
-        usual = PAIRS if self._precision == "bf16" else torch.float32
+        usual = PAIRS if self.precision == "bf16" else torch.float32
         dtype = max(self._cache_dtypes, key=self._cache_dtypes.__getitem__, default=usual)
         return allocate(dtype, layers, count, kv_heads, head_dim)
 

@@ -28,7 +28,7 @@ class DitOps(CpuOps):
         for part in weight.parts:
             panels, own, target = part.weights, weight._replace(parts=[part]), out[:, part.columns]
             layout = panels.layout if isinstance(panels, QuantizedPanels) else None
-            if not layout or layout.code == "fp8" or self._precision != "auto":
+            if not layout or layout.code == "fp8" or self.precision != "auto":
                 super().linear(x, own, target, add)
                 continue
             high, low = self.buffer("split", 2, *x.shape)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from latentgate_models.ops.cpu import encoder
 from latentgate_models.ops.cpu.dit import DitOps
+from latentgate_models.ops.cpu.encoder import EncoderOps
 from latentgate_models.ops.cpu.kernels import ragged
 
 NO_SHIFT = torch.empty(0, 1)
@@ -32,7 +32,7 @@ class Layout:
         self.starts = [0, *joined.bincount().cumsum(0).tolist()]
 
 
-class RaggedOps(DitOps):
+class RaggedOps(DitOps, EncoderOps):
     """`owners` gives each row of x its row of `gain`, `shift` or `gate`."""
 
     def layer_norm(
@@ -69,7 +69,7 @@ class RaggedOps(DitOps):
             angles = torch.view_as_real(rope).flatten(1)
             self._launch(ragged.place_qkv, len(places), *heads, norms, eps, angles, places, joint)
         q, k, v = joint.unbind(1)
-        mixed = encoder.attention(self, q, k, v, layout.starts).flatten(1)
+        mixed = self.bidirectional_attention(q, k, v, layout.starts).flatten(1)
         outs = [mixed.new_empty(len(places), width) for places in layout.places]
         for places, out in zip(layout.places, outs, strict=True):
             self.take(mixed, places, out)

@@ -57,6 +57,11 @@ def is_pooling(folder: Path) -> bool:
 def read_pooling_config(folder: Path) -> PoolingConfig:
     listed = _read(folder / "modules.json") or [{"type": "Transformer", "path": ""}]
     transformer, *modules = (_module(folder, entry) for entry in listed)
+    if (transformer.folder / "adapter_config.json").exists():
+        raise LoadError(
+            f"{folder} has an adapter_config.json, which an embedding or reranking model does not "
+            "take: merge the adapter, and remove that file"
+        )
     own = _read(folder / "config_sentence_transformers.json")
     network = _read(transformer.folder / "config.json")
     task = transformer.options.get("transformer_task") or TASKS[_is_classifier(network)]

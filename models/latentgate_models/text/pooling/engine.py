@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -18,10 +17,10 @@ from latentgate_models.contract import (
     LoadError,
     ModelInfo,
     RequestError,
-    first_line,
     model_kind,
 )
 from latentgate_models.contract.pooling import EmbedRequest, Pooled, RerankRequest
+from latentgate_models.loader.checkpoint import loading
 from latentgate_models.ops import Ops
 from latentgate_models.text.limits import Limits
 from latentgate_models.text.pooling.config import read_pooling_config
@@ -139,7 +138,5 @@ class PoolingEngine:
 
 def load_pooling_engine(folder: Path, ops: Ops, limits: Limits) -> PoolingEngine:
     torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
-    try:
+    with loading(folder):
         return PoolingEngine(folder, ops, limits)
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise LoadError(f"{folder} did not load: {first_line(error)}") from None

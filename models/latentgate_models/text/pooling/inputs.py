@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from threading import Lock
 from typing import Any, NamedTuple
 
-from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
 from latentgate_models import budget
-from latentgate_models.contract import LoadError, RequestError
+from latentgate_models.contract import RequestError
 from latentgate_models.contract.pooling import EmbedRequest, RerankRequest
+from latentgate_models.loader.checkpoint import read_tokenizer
 from latentgate_models.text.pooling.config import PoolingConfig
 
 CHARACTERS_PER_TOKEN = 64  # no more of a text than this is tokenized, for each token that fits
@@ -34,9 +34,7 @@ class PoolingTokenizer:
 
     def __post_init__(self) -> None:
         folder, options = self.config.transformer.folder, self.config.transformer.options
-        self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers made one up
-            raise LoadError(f"{folder} has no tokenizer files")
+        self._tokenizer = tokenizer = read_tokenizer(folder)
         self.length = min(
             options.get("max_seq_length") or tokenizer.model_max_length, self.positions
         )

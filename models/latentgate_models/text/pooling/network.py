@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from latentgate_models.loader.checkpoint import read_config
+from latentgate_models.loader.checkpoint import read_config, require_weights
 from latentgate_models.ops import Attention, Ops, Span
-from latentgate_models.ops.cpu import encoder
 from latentgate_models.ops.cpu.backend import CpuOps
+from latentgate_models.ops.cpu.encoder import EncoderOps, swap_layers
 from latentgate_models.text.models.transformers_loader import load_network
 from latentgate_models.text.pooling.config import TASKS, PoolingConfig
 from latentgate_models.text.pooling.inputs import Input
@@ -33,14 +33,15 @@ CLASSES = "AutoModel", "AutoModelForSequenceClassification", "AutoModelForCausal
 
 class PoolingNetwork:
     def __init__(self, config: PoolingConfig, ops: Ops) -> None:
-        folder, self._ops = config.transformer.folder, ops
+        require_weights(folder := config.transformer.folder)
+        self._ops = ops = EncoderOps(ops.threads, ops.precision) if isinstance(ops, CpuOps) else ops
         self._one_row = config.task != TASKS[0]  # of logits, and not one for each token
         kind, options = getattr(transformers, CLASSES[TASKS.index(config.task)]), dict[str, Any]()
         own = read_config(folder)
         if not self._one_row:  # checkpoints may lack the pooler, which no embedding depends on
             accepted = inspect.signature(transformers.MODEL_MAPPING[type(own)]).parameters
             options |= {"add_pooling_layer": False} if "add_pooling_layer" in accepted else {}
-        if isinstance(ops, CpuOps) and ops._precision == "auto" and own.dtype in WIDE:
+        if isinstance(ops, EncoderOps) and ops.precision == "auto" and own.dtype in WIDE:
             options["dtype"] = torch.float16  # which is multiplied at twice the rate
         self._network = network = load_network(kind, folder, ops, **options)
         text = network.config.get_text_config()
@@ -49,8 +50,10 @@ class PoolingNetwork:
         self._padding: int | None = getattr(self._embeddings, "padding_idx", None)
         first = 0 if self._padding is None else self._padding + 1
         self.positions, self.vocabulary = text.max_position_embeddings - first, text.vocab_size
-        if isinstance(ops, CpuOps):
-            encoder.swap_layers(network, ops)
+        if isinstance(ops, EncoderOps):
+            swap_layers(network, ops)
+        keeps = "logits_to_keep" in inspect.signature(network.forward).parameters
+        self._last_only = {"logits_to_keep": 1} if keeps else {}
         self._kv_cache: Tensor | None = None
         self.packs = self._try_packing(text)
 
@@ -65,7 +68,8 @@ class PoolingNetwork:
             # Decoders' classifiers take one input at a time where they have no padding token.
             groups[i if self._one_row else len(each.tokens)].append(i)
         for members in groups.values():
-            output = self._network(**self._tensors([inputs[i] for i in members], len(members)))[0]
+            tensors = self._tensors([inputs[i] for i in members], len(members))
+            output = self._network(**tensors, **self._last_only)[0]
             if self._one_row:
                 output = output.view(len(members), -1, output.shape[-1])[:, -1:]
             outputs.update(zip(members, output, strict=True))
@@ -81,11 +85,18 @@ class PoolingNetwork:
             return list(network(**arguments)[0][0].split(lengths))
         if head := getattr(network, "score", None) or network.get_output_embeddings():
             hidden = network.base_model(**arguments)[0]
-            return list(head(hidden[0, [end - 1 for end in starts[1:]], None]))
+            rows = [starts[i] + self._scored(each.tokens) for i, each in enumerate(inputs)]
+            return list(head(hidden[0, rows, None]))
         # An encoder's classifier reads first tokens, so the last layer hands those on as a batch.
         layers = next(each for each in network.modules() if isinstance(each, nn.ModuleList))
         with layers[-1].register_forward_hook(lambda _, __, x: x[0, starts[:-1], None]):
             return list(network(**arguments)[0][:, None])
+
+    def _scored(self, tokens: list[int]) -> int:
+        """A decoder's last token. A classifier passes over its padding token, often its EOS."""
+        classifies = hasattr(self._network, "score")
+        padding = self._network.config.get_text_config().pad_token_id if classifies else None
+        return next((i for i in reversed(range(len(tokens))) if tokens[i] != padding), 0)
 
     def _tensors(self, inputs: list[Input], rows: int) -> dict[str, Any]:
         columns = {"input_ids": [each.tokens for each in inputs]}
@@ -145,8 +156,8 @@ class PoolingNetwork:
     ) -> Tensor:
         if k.shape[1] < q.shape[1]:
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        if isinstance(self._ops, CpuOps):
-            return encoder.attention(self._ops, q, k, v, starts, scale)
+        if isinstance(self._ops, EncoderOps):
+            return self._ops.bidirectional_attention(q, k, v, starts, scale)
         return padded_attention(q * (scale * q.shape[2] ** 0.5), k, v, starts)
 
 

@@ -15,8 +15,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from latentgate_models import budget
 from latentgate_models.ops import Ops
-from latentgate_models.ops.cpu import encoder as cpu
 from latentgate_models.ops.cpu.backend import CpuOps
+from latentgate_models.ops.cpu.encoder import BackgroundOps, EncoderOps, swap_layers
 from latentgate_models.text.models.layers.attention import UNUSED
 from latentgate_models.text.models.layers.replace import text_modules
 from latentgate_models.text.models.transformers_loader import move_parameters, pack_linears
@@ -30,7 +30,7 @@ class ImageEncoder:
 
     def __init__(self, network: Any, ops: Ops) -> None:
         """The network's text modules are in use already, and are left alone."""
-        self._ops = ops = cpu.background_ops(ops) if isinstance(ops, CpuOps) else ops
+        self._ops = ops = BackgroundOps(ops) if isinstance(ops, CpuOps) else ops
         # Working out positions leaves state in the network, which its steps must not see.
         self._network = copy.copy(network)
         self._network._modules = {name: copy.copy(m) for name, m in network._modules.items()}
@@ -47,8 +47,8 @@ class ImageEncoder:
         move_parameters(towers, ops)
         for parameter in owner.parameters(recurse=False):  # such as a separator's embedding
             parameter.data = parameter.to(ops.device, ops.dtype)
-        if isinstance(ops, CpuOps):
-            cpu.swap_layers(towers, ops)
+        if isinstance(ops, EncoderOps):
+            swap_layers(towers, ops)
         owner._modules = {**owner._modules, **towers}
         module: Any
         for module in towers.modules():
@@ -111,7 +111,7 @@ def _attention(
     images, heads, patches, head_dim = query.shape
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     starts = list(range(0, len(q) + 1, patches))
-    out = cpu.attention(module.encoder_ops, q, k, v, starts, options.get("scaling"))
+    out = module.encoder_ops.bidirectional_attention(q, k, v, starts, options.get("scaling"))
     return out.view(images, patches, heads, head_dim), None
 
 
