@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -135,6 +137,16 @@ def test_a_replay_repeats_what_was_captured_on_new_values(ops):
     assert (out.tolist(), other.tolist()) == ([[11 + graph_capture.WARMUP_RUNS] * 4], [[1] * 4])
 
 
+def test_another_threads_wait_does_not_keep_a_pass_from_capture(monkeypatch):
+    def wait():
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: None)
+    with ThreadPoolExecutor(1) as encoder:
+        assert not graph_capture._waits(lambda: encoder.submit(wait).result())
+    assert graph_capture._waits(wait)
+
+
 def test_queued_tokens_reach_the_next_embedding(ops):
     logits = torch.tensor([[0, 0, 1], [0, 1, 0], [torch.nan] * 3]).to(ops.device, ops.dtype)
     tokens = ops.sample_async(logits, [SamplingRow(row, 0, 0) for row in range(3)])
@@ -152,3 +164,14 @@ def test_group_norm(ops, monkeypatch, groups, channels, side):
     x = randn(2, channels, side, 7, ops=ops).add(1).to(ops.dtype).float()
     expected = torch.nn.functional.group_norm(x, groups, weight, bias)
     assert_close(ours.to(ops.device, ops.dtype)(put(ops, x)).flatten(1), expected.flatten(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two NVIDIA GPUs")
+def test_group_norm_runs_on_its_inputs_gpu_from_any_thread():
+    from latentgate_models.ops.cuda.group_norm import GroupNorm
+
+    ours, x = GroupNorm(4, 8, device="cuda:1").requires_grad_(False), torch.randn(2, 8, 9, 9)
+    with ThreadPoolExecutor(1) as decoder:
+        normed = decoder.submit(ours, x.to("cuda:1")).result()
+    torch.testing.assert_close(normed.cpu(), torch.nn.functional.group_norm(x, 4))

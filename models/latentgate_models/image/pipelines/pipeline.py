@@ -52,6 +52,7 @@ def find_pipeline(components: Components) -> Any:
 class Pipeline:
     def __init__(self, components: Components) -> None:
         self.kind = find_pipeline(components)
+        self._gpu = components.device if components.device.type == "cuda" else -1
         self.parts: dict[str, Any] = {}  # what the class is built from
         classes = _part_classes(components, self.kind)
         for name, parameter in inspect.signature(self.kind).parameters.items():
@@ -86,7 +87,7 @@ class Pipeline:
         for name in parts:  # as the pipeline holds them: it may have replaced one
             if isinstance(part := getattr(pipeline, name, None), diffusers.SchedulerMixin):
                 _pause_after_steps(part, pause, numbered=name == "scheduler")
-        with torch.no_grad():
+        with torch.no_grad(), torch.cuda.device(self._gpu):  # Triton launches on the thread's GPU
             images = pipeline(**arguments, generator=seeded(seed), output_type="np")[0]
         colours = torch.as_tensor(images[0]).float().permute(2, 0, 1)
         if len(colours) == 4:  # over white

@@ -1,6 +1,7 @@
 """CUDA graph capture and replay: launches that recur are captured once, and then cost one."""
 
 import gc
+import threading
 import warnings
 from collections.abc import Callable, Hashable
 
@@ -82,12 +83,17 @@ class CudaGraphs:
 
 
 def _waits(forward: Run) -> bool:
-    """Runs it. Reading a value waits for the device, and so does a plain copy from the host."""
-    with warnings.catch_warnings(record=True) as caught:
+    """Runs it. Reading a value waits for the device, and so does a plain copy from the host.
+
+    torch warns of every thread's waits, such as an image encoder's, but only this one's count.
+    """
+    caught: list[tuple[int, str]] = []
+    with warnings.catch_warnings():
         warnings.simplefilter("always")
+        warnings.showwarning = lambda text, *_: caught.append((threading.get_ident(), str(text)))
         torch.cuda.set_sync_debug_mode("warn")
         try:
             forward()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    return any(WAITED in str(each.message) for each in caught)
+    return any(thread == threading.get_ident() and WAITED in text for thread, text in caught)

@@ -23,11 +23,13 @@ class GroupNorm(nn.GroupNorm):
         each = triton.cdiv(pixels, PARTS * tile_m) * tile_m
         grid, sizes = (triton.cdiv(pixels, each), images), (pixels, each, channels, tile_m, tile_n)
         parts = x.new_empty((*grid, 2, channels), dtype=torch.float32)
-        _measure[grid](x, parts, *sizes)
-        # [images, (mean, mean square), groups]
-        moments = parts.sum(0).unflatten(2, (self.num_groups, -1)).mean(3)
-        out = torch.empty_like(x)
-        _normalize[grid](x, moments, self.weight, self.bias, out, self.eps, self.num_groups, *sizes)
+        out, groups = torch.empty_like(x), self.num_groups
+        # Triton launches on the thread's current GPU, which on a VAE's threads is the first.
+        with torch.cuda.device_of(x):
+            _measure[grid](x, parts, *sizes)
+            # [images, (mean, mean square), groups]
+            moments = parts.sum(0).unflatten(2, (groups, -1)).mean(3)
+            _normalize[grid](x, moments, self.weight, self.bias, out, self.eps, groups, *sizes)
         return out
 
 
