@@ -28,7 +28,6 @@ from tests.text.families import DELTA_RULE, GEMMA_4
 WARM = Sampling(temperature=1.0)
 PENALIZED = Sampling(temperature=0.8, top_p=0.9, frequency_penalty=0.5, repetition_penalty=1.3)
 SCHEMA = {"type": "array", "items": {"enum": ["red", "green"]}, "minItems": 2, "maxItems": 2}
-TIGHT = Limits(cache_bytes=400_000, step_tokens=50)
 
 
 class AsyncCpuOps(CpuOps):
@@ -115,7 +114,11 @@ def test_logprobs_and_echo_come_and_go_among_others(folder):
 
 
 def test_preemption(folder):
-    plain, ahead, _ = pair(folder, TIGHT)
+    """Heads are padded to the CPU's vector width, so the cache is sized in tokens."""
+    block = CpuOps().kv_cache(layers=3, count=1, kv_heads=2, head_dim=12)
+    tight = Limits(block.nbytes * 512 // CpuOps.block_size, step_tokens=50)
+    plain, ahead, ops = pair(folder, tight)
+    assert ahead.scheduler.pool.count * ops.block_size == 512  # of the 988 that the jobs reach
     jobs = [job(str(i), random_tokens(20 + i, i), 100, WARM, seed=i) for i in range(8)]
     assert_same(plain, ahead, *jobs)
     assert ahead.scheduler.preemptions
