@@ -1,8 +1,8 @@
 """Tensor parallelism beneath any back end, over `torch.distributed`'s default group.
 
 Each rank keeps a share of every weight's columns and of the KV heads, computes those outputs, and
-gathers the others'. No sum is split among ranks, so the result is that of one device, whatever the
-batch and the weights' format. All ranks must call the same operations in the same order.
+gathers the others'. No sum is split among ranks, so any format can be divided, and batch-invariant
+kernels stay so. All ranks must call the same operations in the same order.
 """
 
 import math
