@@ -25,6 +25,14 @@ class Workload(NamedTuple):
     task: str = ""
     unit: str = "tokens/s"
 
+    def prompts(self, words: Iterator[str]) -> list[str]:
+        def passage(length: int) -> str:
+            # The number keeps a server from answering out of an earlier run's cache.
+            return f"{secrets.randbelow(9000) + 1000}. " + " ".join(islice(words, length))
+
+        shared = passage(self.shared_words) + "\n\n" if self.shared_words else ""
+        return [shared + self.task + passage(self.words) for _ in range(self.requests)]
+
 
 FIRST_TOKEN = "s to first token"
 WORKLOADS = {
@@ -63,14 +71,7 @@ class Target:
             self.model = next(each["id"] for each in listed if each.get("kind") in ("text", None))
 
     def measure(self, workload: Workload, words: Iterator[str]) -> float:
-        def passage(length: int) -> str:
-            # The number keeps a server from answering out of an earlier run's cache.
-            return f"{secrets.randbelow(9000) + 1000}. " + " ".join(islice(words, length))
-
-        shared = passage(workload.shared_words) + "\n\n" if workload.shared_words else ""
-        prompts = [
-            shared + workload.task + passage(workload.words) for _ in range(workload.requests)
-        ]
+        prompts = workload.prompts(words)
         start = perf_counter()
         with ThreadPoolExecutor(workload.at_once) as pool:
             timings = list(pool.map(lambda prompt: self.chat(prompt, workload.tokens), prompts))
