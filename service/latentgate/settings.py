@@ -113,6 +113,8 @@ class EngineSettings(DeviceSettings):
     def _named(cls, entries: list[str]) -> list[str]:
         if not all(re.fullmatch("[^=]+(=[^=]+){1,2}", entry) for entry in entries):
             raise ValueError("write NAME=PATH, or NAME=PATH=MODEL")
+        if len({tuple(entry.split("=")[::2]) for entry in entries}) < len(entries):
+            raise ValueError("one NAME is given twice")
         return entries
 
     def adapters(self, model: str) -> dict[str, str]:

@@ -52,6 +52,7 @@ def test_each_name_and_file_goes_to_its_own_model():
         ({"served_model_name": ["x=a", "y=a"]}, "takes one"),
         ({"served_model_name": ["b=a"]}, "name of two"),
         ({"served_model_name": ["x=a"], "lora": ["x=path=b"]}, "name of two"),
+        ({"lora": ["x=one=a", "x=two=a"]}, "given twice"),
     ],
 )
 def test_an_unclear_flag_is_refused(flags, words):
