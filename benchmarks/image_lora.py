@@ -27,12 +27,12 @@ RANK = 16
 ADAPTED = {"attention": ".attn.", "every layer": "blocks."}
 
 
-def save_adapter(file: Path, network: Any, part: str) -> Path:
+def save_adapter(file: Path, network: Any, part: str, rank: int = RANK) -> Path:
     tensors = {}
     for name, layer in network.named_modules():
         if isinstance(layer, torch.nn.Linear) and part in name:
-            tensors[f"transformer.{name}.lora_A.weight"] = torch.randn(RANK, layer.in_features)
-            tensors[f"transformer.{name}.lora_B.weight"] = torch.randn(layer.out_features, RANK)
+            tensors[f"transformer.{name}.lora_A.weight"] = torch.randn(rank, layer.in_features)
+            tensors[f"transformer.{name}.lora_B.weight"] = torch.randn(layer.out_features, rank)
     save_file({name: tensor / 50 for name, tensor in tensors.items()}, file)
     return file
 
