@@ -174,6 +174,15 @@ def test_an_object_with_more_optional_keys_than_a_rule_has_bits(vocabulary, coun
         assert f'{json.dumps(document)[:-1]}, "{key}": 1}}' not in grammar
 
 
+def test_no_key_comes_twice_among_more_keys_than_tokens_can_end(vocabulary):
+    keys = ["", ".", "é", 'q"', "a)", *(f"k{i}" for i in range(400))]
+    grammar = Grammar(vocabulary, {"type": "object"})
+    opening = write(dict.fromkeys(keys, 1))[:-1]
+    assert f'{opening}, "k400": 1, "..": 1}}' in grammar
+    for key in keys[:6]:
+        assert f"{opening}, {write(key)}: 1}}" not in grammar
+
+
 def test_as_many_tools_as_a_request_may_have(vocabulary):
     def tool(i):
         fields = {f"f{i}_{j}": {"enum": [i, j]} if j % 5 else STRING for j in range(50)}

@@ -1,6 +1,7 @@
 """Streams a value that is written in a model's notation as JSON text."""
 
 import re
+from collections.abc import Set
 from json.encoder import encode_basestring
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ class OpenKey(NamedTuple):
     """The place where an object's next key is due, or is being written."""
 
     so_far: str
-    written: frozenset[str]  # the object's earlier keys, as they were spelled
+    written: Set[str]  # the object's earlier keys, as they were spelled
     surroundings: list[tuple[str, str]]  # what may come before a key, and right after it
 
 
@@ -61,7 +62,7 @@ class ValueParser:
 
     def __init__(self, notation: Notation) -> None:
         self._notation, self._unread = notation, ""
-        self._open: list[frozenset[str] | None] = []  # each open object's keys; `None` for an array
+        self._open: list[set[str] | None] = []  # each open object's keys; `None` for an array
         self._key_due = False
         self._string: StringParser | None = None
         self._begun = False
@@ -108,7 +109,7 @@ class ValueParser:
                 return None
         match sign := self._take(text[0]):
             case "{":
-                self._open, self._key_due = [*self._open, frozenset()], True
+                self._open, self._key_due = [*self._open, set()], True
             case "[":
                 self._open.append(None)
             case "]" | "}":
@@ -128,7 +129,8 @@ class ValueParser:
             inner, rest = _escaped(spelled), colon + rest if colon else None
         if rest is None:
             return None
-        self._open[-1] = (self._open[-1] or frozenset()) | {spelled}
+        keys = self._open[-1] = self._open[-1] or set()
+        keys.add(spelled)
         self._unread, self._key_due = rest, False
         return f'"{inner}"'
 
