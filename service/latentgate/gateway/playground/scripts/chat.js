@@ -79,22 +79,26 @@ async function show(chunks, signal) {
   const [question, pictures] = [prompt.value.trim(), attached.get()];
   const { turn, thought, answer, speed } = addTurn(question, pictures);
   const measure = speedometer();
-  let reply = "", frame;
-  const render = () => following(() => answer.replaceChildren(markdown(reply)));
+  let reply = "", unshown = "", status = speed.textContent, frame;
+  const render = () =>
+    following(() => {
+      if (unshown) thought.append(unshown);
+      unshown = "";
+      answer.replaceChildren(markdown(reply));
+      speed.textContent = status;
+    });
   try {
     for await (const chunk of chunks) {
       const { content, reasoning_content } = chunk.choices[0]?.delta ?? {};
-      following(() => {
-        if (reasoning_content) thought.append(reasoning_content);
-        speed.textContent = measure(chunk);
-      });
       reply += content ?? "";
-      cancelAnimationFrame(frame); // the reply is parsed once a frame, however fast it comes
+      unshown += reasoning_content ?? "";
+      status = measure(chunk);
+      cancelAnimationFrame(frame); // parsed and laid out once a frame, however fast it comes
       frame = requestAnimationFrame(render);
     }
   } catch (error) {
-    speed.append(signal.aborted ? " · stopped" : " · interrupted");
-    if (turn.isConnected && !reply && !(signal.aborted && thought.textContent)) {
+    status += signal.aborted ? " · stopped" : " · interrupted";
+    if (turn.isConnected && !reply && !(signal.aborted && (unshown || thought.textContent))) {
       turn.remove();
       prompt.value = [question, prompt.value].filter(Boolean).join("\n");
       attached.set([...pictures, ...attached.get()]);
