@@ -16,7 +16,7 @@ from latentgate_models.contract.text import Chat, Json
 from latentgate_models.text.inputs.image_parts import with_parts
 from latentgate_models.text.inputs.template_probe import TemplateProbe
 from latentgate_models.text.inputs.tokenizer import Vocabulary
-from latentgate_models.text.outputs.formats.reply import Position
+from latentgate_models.text.outputs.formats.reply import Position, spell
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,9 @@ class ChatTemplate:
             for text, token in vocabulary.added.items()
             if token in vocabulary.special or (text in written and text.strip())
         ]
-        longest_first = sorted(controls, key=len, reverse=True)
+        # A chat is marked as JSON text, in which a token such as Gemma 4's <|"|> is escaped.
+        spellings = {*controls, *(spell(text, '"') for text in controls)}
+        longest_first = sorted(spellings, key=len, reverse=True)
         self._controls = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def _report(self) -> None:
