@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from latentgate_models.contract import RequestError
-from latentgate_models.contract.text import ToolChoice
+from latentgate_models.contract.text import Grammar, ToolChoice
 from tests.text.replies import USER, Model, Reply
 
 FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))
@@ -250,6 +250,45 @@ def test_a_string_may_escape_any_character(tmp_path):
     model, arguments = load(tmp_path, "qwen2_5"), {"version": "é東🦀"}
     call = f"<tool_call>\n{json.dumps({'name': 'edit', 'arguments': arguments})}\n</tool_call>"
     assert model.say(call, tools=TOOLS).calls == [("edit", arguments)]
+
+
+def test_a_control_token_that_json_escapes_stays_text_in_a_message(tmp_path):
+    model, message = load(tmp_path, "gemma4"), {"role": "user", "content": 'Is <|"|> a quote?'}
+    tokens = model.choice([message]).sequence.tokens
+    assert model.vocabulary.added['<|"|>'] not in tokens
+    assert message["content"] in model.vocabulary.decode(tokens)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "schema", "value"),
+    [
+        ("gemma4", "dc:title", STRING, "A"),
+        ("qwen3_coder", "it", {}, "[1 2 3]"),
+        ("qwen3_coder", "it", {}, "[NaN]"),
+        ("qwen3_coder", "it", {"enum": ["1", "22"], "maxLength": 5}, "22"),
+    ],
+)
+def test_an_unquoted_key_or_string_is_read_as_it_was_written(tmp_path, name, key, schema, value):
+    model, tools = load(tmp_path, name), [tool("f", **{key: schema})]
+    calls, text, variables = own_calls(model, [("f", {key: value})], tools)
+    assert model.say(text, tools=tools, variables=variables).calls == calls
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "glm4moe", "olmo3_instruct"])
+def test_a_call_may_end_as_soon_as_it_has_enough_arguments(tmp_path, name):
+    model, tools = load(tmp_path, name), [tool("f", a=INTEGER, b=INTEGER, c=INTEGER, d=INTEGER)]
+    tools[0]["function"]["parameters"] |= {"minProperties": 2, "maxProperties": 3}
+    for count in range(5):
+        calls, text, variables = own_calls(model, [("f", dict.fromkeys("abcd"[:count], 1))], tools)
+        said = model.say(text, tools=tools, variables=variables)
+        assert (said and said.calls) == (calls if count in (2, 3) else None)
+
+
+def test_a_lark_grammar_may_inline_its_start(tmp_path):
+    model = load(tmp_path, "qwen2_5")
+    grammar = Grammar("grammar", ['?start: "a" digits\n?digits: /[0-9]+/'])
+    assert model.say("a12", grammar=grammar).text == "a12"
+    assert model.say("ab", grammar=grammar) is None
 
 
 @pytest.mark.parametrize("on", [False, True])

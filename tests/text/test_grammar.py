@@ -294,6 +294,7 @@ WRITTEN = [
     ({"type": "array", "items": [INTEGER], "additionalItems": STRING}, [1, "a"], [1, 2]),
     ({"enum": [{"a": [1]}, "b"]}, {"a": [1]}, {"a": []}),
     ({"type": "array", "items": INTEGER, "maxItems": 2**53}, [1, 2], ["a"]),
+    (STRING | {"minLength": 1, "maxLength": 2**53 - 1}, "a", ""),
     (record(["🦀"], **{"🦀": {"const": "\x7f/\n🦀"}}), {"🦀": "\x7f/\n🦀"}, {"🦀": ""}),
     (record(ab={}) | {"patternProperties": {"^a": INTEGER, "^b": False}}, {"ab": 1}, {"ab": ""}),
     (NAMES | {"propertyNames": {"anyOf": [{"const": "a"}, {"const": "b"}]}}, {"b": 1}, {"c": 1}),

@@ -43,7 +43,7 @@ class _Verbatim:
     def _other(self, text: str) -> str | None:
         try:
             written, rest = ValueParser(self._notation).feed(f"{text}\0")
-            value = json.loads(written)
+            value = json.loads(written, parse_constant=int)  # which refuses NaN and Infinity
         except (ValueError, OverflowError, RecursionError):
             return None
         kind = "null" if value is None else _TYPES.get(type(value))

@@ -116,6 +116,8 @@ class ValueParser:
                 self._open, self._key_due = self._open[:-1], False
             case "," if self._open and self._open[-1] is not None:
                 self._key_due = True
+            case _ if self._open and self._unread[:1].isspace() and _NUMBER.fullmatch(sign):
+                return f"{sign} "  # unchecked text such as [1 2] must not become [12]
         return sign + " " * (sign in ",:")
 
     def _next_key(self) -> str | None:
@@ -124,9 +126,12 @@ class ValueParser:
         if quote := next((q for q in self._notation.key_quotes if q and text.startswith(q)), ""):
             inner, rest = StringParser(quote, verbatim=False).feed(text[1:])
             spelled = text[1 : len(text) - len(rest or "") - 1]
-        else:
-            spelled, colon, rest = text.partition(":")
-            inner, rest = _escaped(spelled), colon + rest if colon else None
+        else:  # it may hold a colon itself, as dc:title does
+            starts = "|".join(map(re.escape, [*self._notation.quotes, *_WORDS]))
+            if not (colon := re.search(rf":\s*(?:[-\d\[{{]|{starts})", text)):
+                return None
+            spelled, rest = text[: colon.start()], text[colon.start() :]
+            inner = _escaped(spelled)
         if rest is None:
             return None
         keys = self._open[-1] = self._open[-1] or set()

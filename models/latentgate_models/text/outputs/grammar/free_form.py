@@ -1,6 +1,7 @@
 """A regex, a list of choices or a client's own grammar, as Lark."""
 
 import json
+import re
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
@@ -26,6 +27,8 @@ def _to_lark(grammar: Grammar) -> str:
         return f"start: CHOICE\nCHOICE: {' | '.join(map(text, grammar.options))}"
     if grammar.kind == "regex":
         return f"start: /{regex_to_lark(first, 'dw')}/"
+    if re.search(r"(?m)^\s*\?start\s*:", first):  # Lark, which the converter would take for GBNF
+        return first
     try:
         return any_to_lark(first)
     except Exception as error:  # the converter raises no narrower class

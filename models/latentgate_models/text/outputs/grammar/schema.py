@@ -409,7 +409,8 @@ class _Reader:
                     keyword, value = "pattern", regex
                 self._spend(len(value) if keyword == "enum" else 1)
                 bound = isinstance(value, _NUMBER) and keyword != "multipleOf"
-                if bound and (value if "max" in keyword.lower() else -value) >= 2**63 - 1:
+                widest = MAX_COUNT if keyword == "maxLength" else 2**63 - 1
+                if bound and (value if "max" in keyword.lower() else -value) >= widest:
                     continue  # the range of a machine's type, which says nothing of the value
                 plain = keyword == "enum" or (bound and isinstance(value, int))
                 plain = plain or _wide_range([{keyword: value}])
@@ -431,6 +432,8 @@ class _Reader:
                 rule = " | ".join(json.dumps(json.dumps(v, ensure_ascii=False)) for v in values)
                 yield Scalar(rule, frozenset(map(_type_of, values)), kept)
             return
+        for values in _each(kept, "enum"):
+            types = types & set(map(_type_of, values))
         while types:
             rule = _json({"allOf": [{"type": sorted(types)}, *kept]})
             problem = "" if _wide_range(kept) else _problem(rule)

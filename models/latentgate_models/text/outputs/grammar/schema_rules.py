@@ -188,7 +188,10 @@ class ValueRules:
         whole = len(required) if ordered else 2**counted - 1
         used = counted + max(int(most if most < math.inf else least).bit_length(), 1)
         position, count = f"[0:{counted}]", f"[{counted}:{used}]"
-        room = f"lt({count}, {most})" if most < math.inf else "true"
+
+        def room(added: int = 0) -> str:
+            return f"lt({count}, {max(most - added, 0)})" if most < math.inf else "true"
+
         name = f"{self._prefix}_object_{len(self._lines)}"
         members = [
             f"{each} {name}_next::incr({position}) %if eq({position}, {i})"
@@ -199,20 +202,23 @@ class ValueRules:
         if used + len(optional) <= PARAMETER_BITS:
             members += [
                 f"{member(key, value)} {name}_count::set_bit({bit}) "
-                f"%if and(bit_clear({bit}), {room})"
+                f"%if and(bit_clear({bit}), {room()})"
                 for bit, (key, value) in enumerate(optional.items(), used)
             ]
         else:
             others += self._untracked(optional, syntax)
             self.untracked_keys |= {spell(key, '"') for key in [*shape.required, *optional]}
-        members += [f"{each} {name}_count::_ %if {room}" for each in others]
-        self._lines += [
-            f"{name}::_ : " + "\n | ".join(members),
-            # The condition always holds. Without one, llguidance inlines the rule and loses `incr`.
-            f"{name}_count::_ : {name}_next::incr({count}) %if ge({count}, 0)",
-            f"{name}_next::_ : {comma} {name}::_ %if or(lt({position}, {whole}), {room})",
-            f" | {closing} %if and(eq({position}, {whole}), ge({count}, {least}))",
-        ]
+        members += [f"{each} {name}_count::_ %if {room()}" for each in others]
+        self._lines.append(f"{name}::_ : " + "\n | ".join(members))
+        # What follows a required member, and one that is yet to be counted. Neither rule may be
+        # written with the other: where `closing` is empty, llguidance would lose the `incr`.
+        for rule, parameter, added in ("next", "_", 0), ("count", f"incr({count})", 1):
+            self._lines += [
+                f"{name}_{rule}::_ : {comma} {name}::{parameter} "
+                f"%if or(lt({position}, {whole}), {room(added)})",
+                f" | {closing} "
+                f"%if and(eq({position}, {whole}), ge({count}, {max(least - added, 0)}))",
+            ]
         return f"{opening} {name}::0x0" + ("" if required or least else f" | {empty}")
 
     def _untracked(self, optional: dict[str, Union], syntax: ObjectSyntax) -> list[str]:
