@@ -103,7 +103,8 @@ def own_turn(model, message, tools=TOOLS):
                 ).rpartition(USER["content"])[2]
                 for each in ([USER], [USER, message])
             )
-            turns.append((*after(prompt, whole), variables))
+            if "</think>" in whole or "<think>" not in whole:  # or it would all be reasoning
+                turns.append((*after(prompt, whole), variables))
     if not turns:
         return None
     extra, text, variables = min(turns, key=lambda turn: (bool(turn[0]), THOUGHT not in turn[1]))
