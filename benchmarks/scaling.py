@@ -313,7 +313,7 @@ def photo(kilopixels: int) -> bytes:
 def contexts(cluster: Cluster) -> Iterator[Feature]:
     """Straight to the engine. Only the last two have full attention, whose prefill is quadratic.
     The last has no prefix cache, so it reads its whole context again."""
-    sliding, ops = {"layer_types": ["sliding_attention"] * 3}, CpuOps()
+    sliding, ops = {"layer_types": ["sliding_attention"] * 3}, CpuOps(quantize="auto")
     models = {
         "qwen3_5_text": PAGED["qwen3_5_text"] | {"layer_types": ["linear_attention"] * 3},
         "granitemoehybrid": PAGED["granitemoehybrid"] | {"layer_types": ["mamba"] * 3},
@@ -346,7 +346,7 @@ def contexts(cluster: Cluster) -> Iterator[Feature]:
 @part
 def loading(cluster: Cluster) -> Iterator[Feature]:
     """Straight to the loader. A layer has 0.6 million weights, and an expert 0.4 million."""
-    ops = CpuOps()
+    ops = CpuOps(quantize="auto")
 
     def load(form: str, family: str, field: str, size: int) -> Work:
         path = cluster.folder / secrets.token_hex(4) / "model"
@@ -356,7 +356,7 @@ def loading(cluster: Cluster) -> Iterator[Feature]:
             quantize(path, LAYOUTS[form])
         else:
             path, _ = convert(path, Type[form])
-        return partial(load_text_engine, path, ops, Limits(cache_bytes=64 << 20))
+        return partial(load_text_engine, path, ops, Limits(cache_bytes=16 << 20))
 
     for form in "Q4_0", "awq", "gptq desc_act", "fp8 by block", "compressed nvfp4":
         at = partial(load, form, "llama", "num_hidden_layers")
