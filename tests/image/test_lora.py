@@ -14,7 +14,7 @@ from latentgate_models.image import gpu, linears
 from latentgate_models.image.load import load_image_engine
 from tests.image import checkpoints, originals
 from tests.image.checkpoints import save_lora
-from tests.image.drawing import distance, draw, job, pixels, run
+from tests.image.drawing import distance, draw, job, pixels, run, watch
 
 STEPS = {"num_inference_steps": 3}
 
@@ -88,6 +88,16 @@ def test_a_kohya_file_that_adapts_the_text_encoder_too(family, tmp_path):
     pipeline.load_lora_weights(file)
     assert distance(draw(engine, model="ink", sampler="ddim", **STEPS), _ddim(pipeline)) <= 1
     assert distance(plain, _ddim(pipeline)) > 5
+
+
+def test_a_prompt_is_encoded_once_for_adapters_of_the_denoiser(family, tmp_path, monkeypatch):
+    folder, base, _ = family("sd3")
+    file = save_lora(tmp_path / "ink.safetensors", base.transformer)
+    engine = load_image_engine(folder, loras={"ink": file})
+    prompts = watch(monkeypatch, engine.family, "encode")
+    for scale in 0, 0.5, 1:
+        engine.prepare(job("a cab", lora=(Lora("ink", scale),)), [])
+    assert prompts.count("a cab") == 1
 
 
 def _ddim(pipeline):

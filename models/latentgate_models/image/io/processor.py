@@ -180,7 +180,8 @@ class InputProcessor:
         family = self._family
         if references:
             return family.encode_edit(family.empty_prompt if prompt is None else prompt, references)
-        key = job.tenant, lora, prompt  # so that no one can time another tenant's prompts
+        # With its tenant, so that no one can time another's prompts.
+        key = job.tenant, self._adapters.of_encoders(lora), prompt
         if (condition := self._prompts.get(key)) is None:
             condition = family.unconditional() if prompt is None else family.encode(prompt)
             size = sum(part.nbytes for part in condition)

@@ -95,6 +95,9 @@ class Adapters:
         """`networks` are by component, as they will run."""
         self.names = tuple(terms)
         self.encoders, self.denoisers = Switch(), Switch()  # prompts have a thread of their own
+        self._of_encoders = {
+            name for name, own in terms.items() if any(c.startswith(ENCODERS) for c, _ in own)
+        }
         by_component: dict[str, Terms] = defaultdict(lambda: defaultdict(dict))
         for adapter, own in terms.items():
             for (component, layer), term in own.items():
@@ -114,3 +117,7 @@ class Adapters:
         scales = {model: 1.0} if model in self.names else {}
         scales |= {each.name: each.scale for each in asked}
         return tuple(Lora(name, scale) for name, scale in sorted(scales.items()) if scale)
+
+    def of_encoders(self, selection: Selection) -> Selection:
+        """Those that change how a prompt is encoded."""
+        return tuple(each for each in selection if each.name in self._of_encoders)
