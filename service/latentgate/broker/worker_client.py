@@ -33,8 +33,8 @@ from latentgate_models.contract.text import Delta
 logger = logging.getLogger(__name__)
 
 # Each write wakes Redis, a gateway and a client, which may share the kernels' cores. So tokens
-# between a job's first and last are flushed together: for 20 ms, and longer as more jobs run.
-FLUSH_INTERVAL, FLUSH_INTERVAL_PER_JOB, MAX_FLUSH_INTERVAL = 0.02, 0.0025, 0.06
+# between a job's first and last are flushed together: for 40 ms, and longer as more jobs run.
+FLUSH_INTERVAL, FLUSH_INTERVAL_PER_JOB, MAX_FLUSH_INTERVAL = 0.04, 0.00125, 0.06
 REPLAY_PAGE = 4096  # events. A log of millions in one read would outlast Redis's timeout.
 MAX_WRITE = 2 << 20  # characters of one job's events in a write, which all other jobs wait for
 OVERFLOW = Failed(
