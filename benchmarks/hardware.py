@@ -37,7 +37,11 @@ CORES, ITERATIONS = usable_cores(), 10_000_000
 
 
 def instruction(emit: Callable[..., Any]) -> Any:
-    """`emit` takes a builder, two factors and the sums, all as words."""
+    """`emit` takes a builder, two factors and the sums, all as words.
+
+    Where a product and its sum are two instructions, a factor is made of the sums, or the product
+    would be computed only once.
+    """
 
     def generate(context: Any, b: Any, signature: Any, values: list[Any]) -> Any:
         return b.bitcast(emit(b, *(b.bitcast(each, WORDS) for each in values)), FLOATS)
@@ -52,14 +56,14 @@ def bfloat16(b: Any, x: Any, y: Any, sums: Any) -> Any:
 def int16(b: Any, x: Any, y: Any, sums: Any) -> Any:
     """Without VNNI, a step of Winograd's inner product, which does the work of two."""
     if WINOGRAD:
-        x, y = (b.add(*(b.bitcast(in_register(b, v), SHORTS) for v in (x, y))) for _ in range(2))
-    return in_register(b, dot_pairs(b, sums, in_register(b, x), y, EXTENSION))
+        x, y = (add(b.bitcast(sums, SHORTS), b.bitcast(x, SHORTS)) for add in (b.add, b.sub))
+    return in_register(b, dot_pairs(b, sums, x, y, EXTENSION))
 
 
 def int8(b: Any, x: Any, y: Any, sums: Any) -> Any:
     """Without VNNI, only codes of fewer than 8 bits can be multiplied this way."""
     if SHORT_SUMS:
-        return add_byte_pairs(b, b.bitcast(sums, SHORTS), in_register(b, x), y)
+        return add_byte_pairs(b, b.bitcast(sums, SHORTS), sums, y)
     return dot_bytes(b, sums, x, y)
 
 

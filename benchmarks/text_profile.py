@@ -1,7 +1,7 @@
 """Where the engine's time goes: `python -m benchmarks.text_profile MODEL WORKLOAD...`.
 
-One wave of a workload runs twice: as usual, which gives Python's share, and then with each kernel
-called and timed apart. The operations are those that the whole workload needs of a native decoder.
+One wave of a workload warms up, the next gives Python's share, and in a third each kernel is called
+and timed apart. The operations are those that the whole workload needs of a native decoder.
 """
 
 import sys
@@ -91,8 +91,7 @@ def main(model: str, *names: str) -> None:
         prompts = [engine.prepare(each, []).choices[0].sequence.tokens for each in jobs]
         config = read_decoder_config(read_config(folder))
         print(f"{name}: {operations(config, prompts, jobs[0].request.max_tokens) / 1e9:.0f} GOP")
-        in_kernels = wave(workload, apart=False)
-        wave(workload, apart=True)
+        _, in_kernels, _ = (wave(workload, apart) for apart in (False, False, True))
         for kind, seconds in sorted(profile.seconds.items()):
             print(f"  {kind}: {in_kernels * seconds / profile.seconds.total():.0%}")
         print(f"  Python: {1 - in_kernels:.0%}", flush=True)
