@@ -275,6 +275,55 @@ def test_an_unquoted_key_or_string_is_read_as_it_was_written(tmp_path, name, key
     assert model.say(text, tools=tools, variables=variables).calls == calls
 
 
+WORDS, SMALL = {"type": "array", "items": STRING}, INTEGER | {"maximum": 9}
+# A union's branches, values that arrive as they were written, and values that cannot be written.
+UNIONS = [
+    ([STRING | {"maxLength": 3}, WORDS], ["abc", ["</parameter>"]], ["abcd", [1]]),
+    ([STRING | {"pattern": "b"}, EDIT], ["a{b", {"line": 1}], ["a", {"line": "b"}]),
+    ([STRING | {"pattern": r"^\["}, WORDS], [["a"]], ["a"]),
+    ([STRING | {"pattern": r"^\d{5}$"}, SMALL], ["12345", 5], [123]),
+    ([STRING | {"minLength": 9}, WORDS, {"type": "boolean"}], ["a" * 9, True], ["a"]),
+    ([{"enum": ["10", 2.0]}], ["10", 2.0], [3]),
+    ([STRING, SMALL, WORDS], ["10", 9, "[1]", "[a](b)", ["a"]], []),
+    ([STRING, EDIT | {"required": ["line"]}], ["{}", '{"line": "a"}', {"a": 1, "line": 1}], []),
+]
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm4moe"])
+def test_an_unquoted_argument_satisfies_a_branch_of_its_union(tmp_path, name):
+    model, wrong = load(tmp_path, name), []
+    for branches, good, bad in UNIONS:
+        tools = [tool("f", it={"anyOf": branches}, n=INTEGER)]
+        for value in good + bad:
+            calls, text, variables = own_calls(model, [("f", {"it": value, "n": 1})], tools)
+            said = model.say(text, tools=tools, variables=variables)
+            if (said and said.calls) != (calls if value in good else None):
+                wrong.append((branches, value, said))
+    assert wrong == []
+
+
+def test_an_undeclared_argument_has_the_type_of_its_own_pattern(tmp_path):
+    model, tools = load(tmp_path, "qwen3_coder"), [tool("f")]
+    others = {"patternProperties": {"^n": INTEGER}, "additionalProperties": STRING}
+    tools[0]["function"]["parameters"] |= others
+    calls, text, variables = own_calls(model, [("f", {"n": 1, "s": "1"})], tools)
+    assert model.say(text, tools=tools, variables=variables).calls == calls
+
+
+@pytest.mark.parametrize(
+    "answer", [{"notes": "a"}, {"name": "bob"}, {"name": "edit"}, {"name": "edit", "path": "a"}]
+)
+def test_a_schema_leaves_room_for_both_an_answer_and_a_call_in_bare_json(tmp_path, answer):
+    model, text = load(tmp_path, "llama3_1"), json.dumps(answer)
+    call = '{"name": "edit", "parameters": {"version": "1"}}'
+    for schema in {"const": answer}, {"type": "object"}:
+        options = {"tools": TOOLS, "json_schema": schema}
+        assert model.say(text, **options) == Reply(text, "", [])
+        assert model.say(call, **options) == Reply("", "", [("edit", {"version": "1"})])
+        assert model.say(call.replace('"1"', "1"), **options) is None
+    assert model.say('{"name": "write_file"}', tools=TOOLS, json_schema={"const": answer}) is None
+
+
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "glm4moe", "olmo3_instruct"])
 def test_a_call_may_end_as_soon_as_it_has_enough_arguments(tmp_path, name):
     model, tools = load(tmp_path, name), [tool("f", a=INTEGER, b=INTEGER, c=INTEGER, d=INTEGER)]

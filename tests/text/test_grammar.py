@@ -324,6 +324,37 @@ def test_zods_forms_and_other_keywords(vocabulary, schema, good, bad):
     assert {"it": bad} not in grammar
 
 
+@pytest.mark.parametrize(
+    ("names", "good", "bad"),
+    [
+        ({"pattern": "^[a-z]*$"}, "", "A"),
+        ({"pattern": "^(?!x)"}, 'q"', "xq"),
+        ({"minLength": 1, "maxLength": 2}, "é東", "abc"),
+        ({"format": "uuid"}, ID, "a"),
+    ],
+)
+def test_property_names_holds_for_declared_and_listed_keys(vocabulary, names, good, bad):
+    listed = names | {"enum": [good, bad]}
+    for schema in (
+        record(**{good: {}, bad: {}}) | {"propertyNames": names},
+        {"propertyNames": listed},
+        {"propertyNames": {"anyOf": [listed, {"const": "z"}]}},
+    ):
+        grammar = Grammar(vocabulary, schema)
+        assert {good: 1} in grammar
+        assert {bad: 1} not in grammar
+    with pytest.raises(RequestError, match="no value"):
+        Grammar(vocabulary, record([bad]) | {"propertyNames": names})
+
+
+def test_a_continued_message_that_a_schema_holds_cannot_become_a_call(vocabulary):
+    request, tools = TextRequest([], json_schema=INTEGER), [{"function": {"name": "f"}}]
+    grammar = Grammar(vocabulary, INTEGER)
+    grammar.start = constrain(vocabulary, request, tools, REPLY, "text")
+    assert 12 in grammar
+    assert {"name": "f", "parameters": {}} not in grammar
+
+
 @pytest.mark.parametrize(("position", "start"), [("reasoning", ""), ("start", "<think>")])
 @pytest.mark.parametrize("tool", [False, True])
 def test_reasoning_whose_end_is_several_tokens(vocabulary, position, start, tool):

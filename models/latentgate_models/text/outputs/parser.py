@@ -37,7 +37,7 @@ class OutputParser:
             for end in reply.text_ends
             if not constraint.answer and not any(end in stop for stop in stops)
         ]
-        self._triggers = reply.triggers(constraint.tools)
+        self._triggers = reply.triggers(constraint.tools, held=bool(constraint.answer))
         self._starts: dict[str, Part] = {
             **dict.fromkeys([*self._triggers.first, *self._triggers.anywhere], "calls"),
             **dict.fromkeys([*reply.text_starts, reply.trailer], "text"),

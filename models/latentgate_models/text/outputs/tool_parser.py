@@ -18,19 +18,18 @@ from latentgate_models.text.outputs.formats.reply import (
     ValueTags,
     pieces,
 )
+from latentgate_models.text.outputs.grammar.arguments import Argument, options_at, shapes_of
+from latentgate_models.text.outputs.grammar.schema import Union
 from latentgate_models.text.outputs.value_parser import OpenKey, StringParser, ValueParser
-
-# For each tool, the types that each argument may have. Undeclared ones are under `None`.
-ArgumentTypes = Mapping[str, Mapping[str | None, frozenset[str]]]
-_TYPES = {dict: "object", list: "array", bool: "boolean", int: "integer", float: "number"}
 
 
 class _Verbatim:
-    """A value that is a string unless, once it is whole, it reads as one of the other `types`."""
+    """A value that is a string unless, once it is whole, it reads as another that is allowed."""
 
-    def __init__(self, tags: ValueTags, types: frozenset[str], notation: Notation) -> None:
+    def __init__(self, tags: ValueTags, argument: Argument, notation: Notation) -> None:
         self._string = StringParser(tags.after, True, tags.followers)
-        self._others, self._notation, self._held = types - {"string"}, notation, '"'
+        self._argument, self._others = argument, argument.types - {"string"}
+        self._notation, self._held = notation, '"'
 
     def feed(self, text: str) -> tuple[str, str | None]:
         inner, rest = self._string.feed(text)
@@ -44,17 +43,17 @@ class _Verbatim:
         try:
             written, rest = ValueParser(self._notation).feed(f"{text}\0")
             value = json.loads(written, parse_constant=int)  # which refuses NaN and Infinity
+            return written if rest == "\0" and self._argument.means(text, value) else None
         except (ValueError, OverflowError, RecursionError):
             return None
-        kind = "null" if value is None else _TYPES.get(type(value))
-        return written if rest == "\0" and kind in self._others else None
 
 
 class ToolCallParser:
     """Reads the text from the first call's opening on."""
 
-    def __init__(self, calls: ToolCallFormat, types: ArgumentTypes) -> None:
-        self._format, self._listed, self._types = calls, calls.argument_list, types
+    def __init__(self, calls: ToolCallFormat, tools: Mapping[str, Union]) -> None:
+        """`tools` has each one's arguments."""
+        self._format, self._listed, self._tools = calls, calls.argument_list, tools
         self._unread, self._index, self._name = "", -1, ""
         self._head = self._head_pattern(calls.openings)
         self._value: ValueParser | _Verbatim | None = None
@@ -120,8 +119,9 @@ class ToolCallParser:
         if not self._listed or self._index < 0:
             return ""
         lead = self._after + self._listed.separator if self._keys else self._listed.first
-        types, all_tags = self._types.get(self._name, {}), self._listed.tags
-        key = f"{_either(filter(None, types))}|{BARE_KEY}"
+        shapes, all_tags = shapes_of(self._tools.get(self._name, Union())), self._listed.tags
+        declared = {key for shape in shapes for key in [*shape.required, *shape.optional] if key}
+        key = f"{_either(sorted(declared))}|{BARE_KEY}"
         befores = _either(tags.before for tags in all_tags)
         if not (found := re.match(f"{_either([lead])}({key})({befores})", self._unread)):
             return ""
@@ -129,9 +129,12 @@ class ToolCallParser:
         if any(tags.before != since and tags.before.startswith(since) for tags in all_tags):
             return ""
         tags = next(tags for tags in all_tags if tags.before == found[2])
-        possible = types.get(found[1], types.get(None, tags.types)) & tags.types
-        if tags.verbatim and "string" in possible:
-            self._value, self._after = _Verbatim(tags, possible, self._format.notation), ""
+        argument = Argument(options_at(shapes, found[1]), tags.types)
+        verbatim, first = tags.verbatim and "string" in argument.types, self._unread[found.end() :]
+        if verbatim and argument.brackets and not first:
+            return ""
+        if verbatim and first[:1] not in argument.brackets:
+            self._value, self._after = _Verbatim(tags, argument, self._format.notation), ""
         else:
             self._value, self._after = ValueParser(self._format.notation), tags.after
         self._expect_joint(self._after + self._listed.last)

@@ -29,6 +29,7 @@ from latentgate_models.text.outputs.formats.reply import (
     ToolCallFormat,
     ValueTags,
 )
+from latentgate_models.text.outputs.grammar.schema import read_parameters
 from latentgate_models.text.outputs.tool_parser import ToolCallParser
 
 Write = Callable[..., str]  # the arguments of each call -> the turn
@@ -153,8 +154,8 @@ def _check(calls: ToolCallFormat, write: Write) -> None:
     wanted = [NESTED, {}] if calls.joints else [NESTED]
     before, name, after = write(*wanted).partition(FIRST)
     opening = max((o for o in calls.openings if _general(before).endswith(o)), key=len, default="")
-    types = {KEY: frozenset(["object"]), NEXT_KEY: frozenset(["string"])}
-    parser = ToolCallParser(calls, {FIRST: dict(types.items()), SECOND: {}})
+    schema = {"properties": {KEY: {"type": "object"}, NEXT_KEY: {"type": "string"}}}
+    parser = ToolCallParser(calls, {FIRST: read_parameters(schema)})
     text = before[len(before) - len(opening) :] + name + after
     deltas = parser.feed(text.replace(ID, "id"), ended=True)
     texts = ["".join(d.arguments for d in deltas if d.index == i) for i in range(len(wanted))]

@@ -97,8 +97,9 @@ class ReplyFormat:
         closes = end and not self.header and end not in self.text_ends  # and only reasoning
         return "answer" if closes and ending.rstrip().endswith(end) else "start"
 
-    def triggers(self, names: Collection[str]) -> Triggers:
-        """The shortest text that tells a call from every other part."""
+    def triggers(self, names: Collection[str], held: bool = False) -> Triggers:
+        """The shortest text that tells a call from every other part. If a grammar has `held` the
+        reply from its start, a call with no marker can wait for its arguments to tell."""
         triggers = Triggers([], [])
         if not (self.calls and names):
             return triggers
@@ -115,7 +116,8 @@ class ReplyFormat:
             elif distinct and (self.text_starts or fixed != opening):
                 triggers.first.append(fixed)
             else:
-                after = {middle[:1] for middle in self.calls.middles}
+                middles = (re.split(f"[{NAME}{ID}{INDEX}]", m)[0] for m in self.calls.middles)
+                after = {middle if held else middle[:1] for middle in middles}
                 triggers.first.extend(opening + name + each for name in names for each in after)
         return triggers
 

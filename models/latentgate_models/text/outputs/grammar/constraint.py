@@ -16,20 +16,16 @@ from latentgate_models.text.outputs.formats.reply import Position, ReplyFormat
 from latentgate_models.text.outputs.grammar import free_form, unique_keys
 from latentgate_models.text.outputs.grammar.literals import Literals
 from latentgate_models.text.outputs.grammar.mask_budget import MaskBudget
-from latentgate_models.text.outputs.grammar.reply_rules import (
-    CallRules,
-    argument_types,
-    start_rules,
-)
+from latentgate_models.text.outputs.grammar.reply_rules import CallRules, start_rules
 from latentgate_models.text.outputs.grammar.schema import (
     LIMITS,
     SchemaError,
+    Union,
     cause_of,
     read_parameters,
     read_schema,
 )
 from latentgate_models.text.outputs.grammar.schema_rules import ValueRules
-from latentgate_models.text.outputs.tool_parser import ArgumentTypes
 from latentgate_models.text.outputs.value_parser import OpenKey
 
 NO_PARAMETERS: Json = {"properties": {}}
@@ -47,14 +43,18 @@ class Constraint:
     literals: Literals
     budget: MaskBudget
     answer: Literal["json", "text"] | None = None  # what a grammar holds the reply's text to
-    tools: ArgumentTypes = dataclasses.field(default_factory=dict)  # that may be called
+    tools: dict[str, Union] = dataclasses.field(default_factory=dict)  # that may be called
     untracked_keys: frozenset[str] = frozenset()
     matcher: LLMatcher | None = None  # `None` while the text is free
     calls: LLMatcher | None = None  # takes over once a call has begun
+    # Where a call has no marker, it may begin as an answer does, and one lexer cannot follow both.
+    # So this matcher of a reply with calls runs beside `matcher` until a token tells them apart.
+    alternative: LLMatcher | None = None
     field: str = "tools"
 
     def fork(self) -> "Constraint":
-        return replace(self, matcher=self.matcher and self.matcher.deep_copy())
+        matcher, alternative = (m and m.deep_copy() for m in (self.matcher, self.alternative))
+        return replace(self, matcher=matcher, alternative=alternative)
 
     @property
     def complete(self) -> bool:
@@ -67,6 +67,9 @@ class Constraint:
         began = thread_time()
         mask = np.frombuffer(self.matcher.compute_bitmask(), np.int32)
         _check(self.matcher, self.field)
+        if self.alternative:
+            mask = mask | np.frombuffer(self.alternative.compute_bitmask(), np.int32)
+            _check(self.alternative, "tools")
         if key:
             mask = self._without_repeats(mask, key, pending)
         self.budget.spend(thread_time() - began, self.field)
@@ -101,6 +104,11 @@ class Constraint:
         return tokens
 
     def accept(self, token: int) -> None:
+        if self.matcher and self.alternative:
+            if not self.matcher.validate_tokens([token]):
+                self.matcher, self.alternative = self.alternative, None
+            elif not self.alternative.try_consume_tokens([token]):
+                self.alternative = None
         if self.matcher:
             self.matcher.consume_token(token)
             _check(self.matcher, self.field)
@@ -111,7 +119,7 @@ class Constraint:
         matcher, tokens = self.calls.deep_copy(), self._tokens(text.encode())
         if matcher.try_consume_tokens(tokens) < len(tokens):
             return False
-        self.matcher, self.field = matcher, "tools"
+        self.matcher, self.alternative, self.field = matcher, None, "tools"
         return True
 
 
@@ -136,7 +144,7 @@ def constrain(
     if arguments and reply.calls:
         calls = CallRules(reply.calls, literals)
         rules = calls.write(arguments, choice.parallel)
-        constraint.tools = {name: argument_types(value) for name, value in arguments.items()}
+        constraint.tools = arguments
         constraint.untracked_keys |= calls.values.untracked_keys
         constraint.calls = _compile(vocabulary, f"start: calls\n{rules}", None, "tools")
     answer, grammar = None, None if required else request.grammar
@@ -149,8 +157,13 @@ def constrain(
             answer = (values := ValueRules()).add(read_schema(request.json_schema))
             rules += str(values)
             constraint.untracked_keys |= values.untracked_keys
+        may_call = bool(constraint.calls) and (required or position != "text")
+        if answer and may_call and reply.triggers(arguments).first and not reply.text_starts:
+            start = start_rules(reply, position, literals, None, True)
+            constraint.alternative = _compile(vocabulary, rules + start, None, "tools")
+            may_call = False
         if answer or required:
-            rules += start_rules(reply, position, literals, answer, bool(constraint.calls))
+            rules += start_rules(reply, position, literals, answer, may_call)
             constraint.matcher = _compile(vocabulary, rules, grammar, constraint.field)
     except SchemaError as error:
         raise _refusal(constraint.field, str(error)) from None

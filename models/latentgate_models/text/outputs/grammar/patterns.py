@@ -5,12 +5,14 @@ as those of Zod's e-mail addresses and pydantic's decimals do.
 """
 
 import re
+from collections.abc import Callable
 from itertools import accumulate
 
-from llguidance import regex_to_lark
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
 UNESCAPED = r'/[^"\\\x00-\x1f]*/'  # text that JSON writes as it is
 _ANYTHING = "(?s:.*)"
+_BYTES = LLTokenizer("byte")
 _ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?[=!]|.", re.DOTALL)
 _MAY_NEED_ESCAPE = re.compile(r'\.$|\[\^|.*("|\\[\\sSWDnrtfvxupP0]|[ !A-Z]-[~\]-z])', re.DOTALL)
 
@@ -18,6 +20,19 @@ _MAY_NEED_ESCAPE = re.compile(r'\.$|\[\^|.*("|\\[\\sSWDnrtfvxupP0]|[ !A-Z]-[~\]-
 def terminal(pattern: str) -> str:
     """Matches a whole text if `pattern` is found in it."""
     return _alternatives(_ATOM.findall(pattern), anchored=False)
+
+
+def matcher(expression: str) -> Callable[[str], bool]:
+    """Tells whether a whole text matches a terminal or a `%json` rule. By llguidance, since a
+    client's pattern could keep `re` backtracking for ever."""
+    name = "whole" if expression.startswith("%json") else "WHOLE"
+    compiled = LLMatcher(_BYTES, f"start: {name}\n{name}: {expression}", log_level=0)
+
+    def matches(text: str) -> bool:
+        tokens = [*text.encode(errors="surrogatepass"), _BYTES.eos_token]
+        return compiled.validate_tokens(tokens) == len(tokens)
+
+    return matches
 
 
 def may_need_escapes(pattern: str) -> bool:

@@ -14,9 +14,10 @@ from latentgate_models.text.outputs.formats.reply import (
     ValueTags,
 )
 from latentgate_models.text.outputs.grammar import scalar_rules
+from latentgate_models.text.outputs.grammar.arguments import Argument, options_of, shapes_of
 from latentgate_models.text.outputs.grammar.literals import Literals
 from latentgate_models.text.outputs.grammar.scalar_rules import ANYTHING, text
-from latentgate_models.text.outputs.grammar.schema import Array, Object, Scalar, Union, satisfiable
+from latentgate_models.text.outputs.grammar.schema import Union
 from latentgate_models.text.outputs.grammar.schema_rules import ObjectSyntax, ValueRules
 
 BLANK = r"/[\n ]{1,3}/?"
@@ -87,30 +88,29 @@ class CallRules:
             other_key=lambda pattern: f"/{BARE_KEY}/" + (f" & {pattern}" if pattern else ""),
             value=partial(self._value, listed),
         )
-        shapes = [option for option in _options(value) if isinstance(option, Object)]
-        return f"({' | '.join(self.values.object(shape, syntax) for shape in shapes)})"
+        return f"({' | '.join(self.values.object(shape, syntax) for shape in shapes_of(value))})"
 
     def _value(self, listed: ArgumentList, value: Union) -> str:
         ways = [
             f"{self._literal(tags.before)} {way}"
             for tags in listed.tags
-            for way in self._tagged(listed, tags, list(_options(value)))
+            for way in self._tagged(listed, tags, value)
         ]
         return self.values.define("tagged", " | ".join(dict.fromkeys(ways)))
 
-    def _tagged(
-        self, listed: ArgumentList, tags: ValueTags, options: list[Scalar | Object | Array]
-    ) -> Iterator[str]:
-        """Each way to write one of `options` after `tags.before`, with `tags.after`."""
-        scalars = [option for option in options if isinstance(option, Scalar)]
-        nested = [o for o in options if not isinstance(o, Scalar) and _types(o) <= tags.types]
+    def _tagged(self, listed: ArgumentList, tags: ValueTags, value: Union) -> Iterator[str]:
+        """Each way to write `value` after `tags.before`, with `tags.after`."""
+        argument = Argument(list(options_of(value)), tags.types)
+        scalars, nested = argument.scalars, argument.nested
         types = tags.types - {"string"} if tags.verbatim else tags.types
-        bodies = list(
-            filter(None, map(scalar_rules.verbatim, scalars if types != tags.types else []))
-        )
-        # The lexer cannot leave an open-ended string for a value that begins like one.
-        if ANYTHING in bodies or (nested and any(not b.startswith('("') for b in bodies)):
+        bodies = argument.strings if tags.verbatim else []
+        if ANYTHING in bodies:
             bodies, scalars, nested = [ANYTHING], [], []
+        elif bodies:
+            apart = "".join(f" & ~({text(bracket)} {ANYTHING})" for bracket in argument.brackets)
+            # The lexer cannot leave a string that begins with `null`, so that is read like one.
+            words = (scalar_rules.words(scalar, self._format.notation, types) for scalar in scalars)
+            bodies = [f"({body}{apart})" for body in bodies] + [f"({w})" for w in words if w]
         rules = [rule for scalar in scalars for rule in self.values.scalar(scalar, types)]
         for rule in [*rules, *map(self.values.option, nested)]:
             yield f"{self.values.define('untagged', rule)} {self._literal(tags.after)}"
@@ -122,32 +122,3 @@ class CallRules:
                 for sign in taken:
                     terminal = f"({terminal}) & ~({text(sign)} /[^\\/]/ {ANYTHING})"
                 yield f"{self.values.define('TEXT', terminal)} {rest}"
-
-
-def argument_types(arguments: Union) -> dict[str | None, frozenset[str]]:
-    """The types that each argument may have. Undeclared ones are under `None`."""
-    found: dict[str | None, frozenset[str]] = {}
-    for shape in _options(arguments):
-        if isinstance(shape, Object):
-            others = [(None, value) for _, value in shape.others]
-            for key, value in [*shape.required.items(), *shape.optional.items(), *others]:
-                found[key] = found.get(key, frozenset()).union(*map(_types, _options(value)))
-    return found
-
-
-def _types(option: Scalar | Object | Array) -> frozenset[str]:
-    if isinstance(option, Scalar):
-        return option.types
-    return frozenset(["object" if isinstance(option, Object) else "array"])
-
-
-def _options(value: Union) -> Iterator[Scalar | Object | Array]:
-    """Through any unions within it."""
-    unions, seen = [value], {value}
-    for union in unions:
-        for option in filter(satisfiable, union.options):
-            if not isinstance(option, Union):
-                yield option
-            elif option not in seen:
-                seen.add(option)
-                unions.append(option)

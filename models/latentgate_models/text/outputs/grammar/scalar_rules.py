@@ -20,15 +20,20 @@ def text(literal: str) -> str:
 
 def non_strings(scalar: Scalar, notation: Notation, types: frozenset[str]) -> list[str]:
     """Expressions for those of the scalar's numbers, booleans and nulls that are of `types`."""
+    listed = scalar.values(types - {"string"}) is not None
+    numbers = None if listed else scalar.number_rule(types)
+    return list(filter(None, [numbers, words(scalar, notation, types)]))
+
+
+def words(scalar: Scalar, notation: Notation, types: frozenset[str]) -> str:
+    """A terminal for its booleans, nulls and listed numbers that are of `types`, or nothing."""
     values: list[Any] | None = scalar.values(types - {"string"})
-    numbers = []
     if values is None:
         values = [True, False] * ("boolean" in scalar.types & types)
         values += [None] * ("null" in scalar.types & types)
-        numbers = list(filter(None, [scalar.number_rule(types)]))
-    words = list(map(json.dumps, values))
-    words += [CONSTANTS[word] for word in words if word in CONSTANTS and notation.python_constants]
-    return numbers + [" | ".join(map(text, words))] * bool(words)
+    found = list(map(json.dumps, values))
+    found += [CONSTANTS[word] for word in found if word in CONSTANTS and notation.python_constants]
+    return " | ".join(map(text, found))
 
 
 def verbatim(scalar: Scalar) -> str | None:

@@ -78,7 +78,7 @@ class Scalar:
         """Those of `types`, if the schema lists its values."""
         if not (enums := _each(self.keywords, "enum")):
             return None
-        values = [value for value in enums[0] if _type_of(value) in self.types & types]
+        values = [value for value in enums[0] if type_of(value) in self.types & types]
         if len(self.keywords) == 1:
             return values
         return [v for v in values if not _problem(_json({"allOf": [{"const": v}, *self.keywords]}))]
@@ -325,7 +325,7 @@ class _Reader:
         declared = [key for keys in _each(sets, "properties") for key in keys]
         required = dict.fromkeys(key for keys in _each(sets, "required") for key in keys)
         regexes = self._key_patterns(sets)
-        listed, allowed = self._key_names(_each(sets, "propertyNames"))
+        listed, allowed = self._key_names(self._terms(_each(sets, "propertyNames")))
 
         def value(key: str | None, matched: tuple[str, ...]) -> Union:
             schemas = []
@@ -337,11 +337,14 @@ class _Reader:
                 schemas += found or [s.get("additionalProperties", True) if known else True]
             return self._value(schemas)
 
+        keys = [*declared, *required, *(listed or ())]
+        named = _matching(keys, allowed) if listed is None else listed
+        matchers = {p: patterns.matcher(patterns.terminal(p)) for p in regexes}
         values = {
-            key: value(key, tuple(p for p in regexes if _matches(p, key)))
-            if listed is None or key in listed
+            key: value(key, tuple(p for p in regexes if matchers[p](key)))
+            if key in named
             else self._value([False])
-            for key in [*declared, *required, *(listed or ())]
+            for key in keys
         }
         closed = listed is not None or (
             arguments
@@ -375,17 +378,18 @@ class _Reader:
             self._let_go(keyword, problem)
         return not problem
 
-    def _key_names(self, schemas: list[Any]) -> tuple[dict[str, None] | None, list[str]]:
+    def _key_names(self, terms: _Terms) -> tuple[dict[str, None] | None, list[str]]:
         """What `propertyNames` allows: a list of keys if it has one, and terminals to match."""
         listed, terminals = None, []
-        for term in self._terms(schemas):
+        for term in terms:
             if isinstance(term, list):
                 branches = [self._terms([branch]) for branch in term]
-                lists = [_each([t for t in ts if isinstance(t, dict)], "enum") for ts in branches]
-                if not all(lists):
+                flat = all(isinstance(t, dict) for ts in branches for t in ts)
+                lists = [self._key_names(ts)[0] for ts in branches] if flat else [None]
+                if None in lists:
                     self._let_go("propertyNames", "only lists of names can be its alternatives")
                     continue
-                term = {"enum": [key for enums in lists for key in enums[0]]}
+                term = {"enum": [key for keys in lists for key in keys or ()]}
             if "enum" in term:
                 keys = [key for key in term["enum"] if isinstance(key, str)]
                 listed = dict.fromkeys(key for key in keys if listed is None or key in listed)
@@ -396,7 +400,7 @@ class _Reader:
             if name and not _uuid(name) and not _problem(_json({"format": name})):
                 self._let_go("propertyNames", f"keys cannot have the format {name}")
             terminals += _lengths([term])
-        return listed, terminals
+        return listed and _matching(list(listed), terminals), terminals
 
     def _scalars(self, sets: list[Json], types: set[str]) -> Iterator[Scalar]:
         kept: list[Json] = []
@@ -428,12 +432,12 @@ class _Reader:
             yield Scalar(f'"\\"" ({text}) "\\""', frozenset(["string"]), lookaheads + kept)
             types = types - {"string"}
         if len(kept) == 1 and "enum" in kept[0]:  # common, and much quicker to compile as text
-            if values := [value for value in kept[0]["enum"] if _type_of(value) in types]:
+            if values := [value for value in kept[0]["enum"] if type_of(value) in types]:
                 rule = " | ".join(json.dumps(json.dumps(v, ensure_ascii=False)) for v in values)
-                yield Scalar(rule, frozenset(map(_type_of, values)), kept)
+                yield Scalar(rule, frozenset(map(type_of, values)), kept)
             return
         for values in _each(kept, "enum"):
-            types = types & set(map(_type_of, values))
+            types = types & set(map(type_of, values))
         while types:
             rule = _json({"allOf": [{"type": sorted(types)}, *kept]})
             problem = "" if _wide_range(kept) else _problem(rule)
@@ -452,7 +456,7 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _type_of(value: Any) -> str:
+def type_of(value: Any) -> str:
     if isinstance(value, float):
         return "integer" if value.is_integer() else "number"
     return {str: "string", int: "integer", bool: "boolean"}.get(type(value), "null")
@@ -512,9 +516,9 @@ def _uuid(name: str) -> str | None:
     return f"^{x}{{8}}-{x}{{4}}-{version}{x}{{3}}-{variant}{x}{{3}}-{x}{{12}}$"
 
 
-def _matches(regex: str, text: str) -> bool:
-    """By llguidance, since a client's pattern could keep `re` backtracking for ever."""
-    return not _problem(_json({"const": text, "pattern": regex}))
+def _matching(keys: list[str], terminals: list[str]) -> dict[str, None]:
+    matches = patterns.matcher(" & ".join(terminals)) if keys and terminals else None
+    return dict.fromkeys(key for key in keys if not matches or matches(key))
 
 
 def _has_terminal(regex: str) -> bool:
