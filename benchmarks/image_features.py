@@ -11,6 +11,7 @@ from PIL import Image
 from benchmarks.demo_speed import save_variant
 from benchmarks.running import ask, in_turn, peak_mb, run_parts, serve, worker_of
 from latentgate_models.image.sampling.samplers import SAMPLERS
+from latentgate_models.image.sampling.schedules import OWN
 from tests.image.drawing import encoded, hole, scene
 from tests.processes import Cluster, Server
 
@@ -44,7 +45,7 @@ def features(cluster: Cluster) -> None:
     """16 requests at once."""
     draw, image = partial(drawing, serve(cluster, model="demo")), {"image": encoded(scene())}
     report(
-        {name: draw(sampler=name) for name in SAMPLERS}
+        {name: draw(sampler=name) for name in SAMPLERS if name != OWN}
         | {
             "three previews": draw(interface="stream", partial_images=3),
             "progress": draw(interface="stream", progress=True),

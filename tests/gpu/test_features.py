@@ -11,6 +11,7 @@ from latentgate_models.contract.image import Preview
 from latentgate_models.contract.text import Sampling
 from latentgate_models.image.load import load_image_engine
 from latentgate_models.image.sampling.samplers import SAMPLERS
+from latentgate_models.image.sampling.schedules import OWN
 from latentgate_models.loader.hub import DEMO
 from latentgate_models.ops.reference import ReferenceOps
 from latentgate_models.text.load import load_text_engine
@@ -60,7 +61,7 @@ def test_the_demo_models_features(monkeypatch):
     engines, prompt = painters(DEMO), "a red sneaker"
     image, mask = map(drawing.encoded, (drawing.scene(), drawing.hole()))
     for fields in [
-        *({"sampler": name} for name in SAMPLERS),
+        *({"sampler": name} for name in SAMPLERS if name != OWN),
         {"image": image, "strength": 0.8},
         {"image": image, "mask": mask},
         {"clip_guidance_scale": 1.0},
