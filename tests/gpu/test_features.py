@@ -47,8 +47,10 @@ def painters(folder, **options):
 @pytest.mark.parametrize("name", checkpoints.BUILDERS)
 def test_an_image_family(tmp_path, name):
     checkpoints.save(name, tmp_path)
-    size = {"size": (32, 24)} if name.startswith(("flux", "klein")) else {}
-    assert_draws_alike(painters(tmp_path), "207", num_inference_steps=3, **size)
+    fields = {} if name.startswith(("sd", "dit", "ddim")) else {"size": (32, 32)}  # or it is 1024
+    if "edit" in name:
+        fields["image"] = drawing.encoded(drawing.scene())
+    assert_draws_alike(painters(tmp_path), "207", num_inference_steps=3, **fields)
 
 
 def test_an_image_adapter(tmp_path):
