@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from hashlib import sha256
+from itertools import product
 
 from latentgate_models.text.core.block_pool import BlockPool, hash_block
 from latentgate_models.text.core.recurrent_state import RecurrentStates
@@ -78,11 +79,16 @@ class KvCacheManager:
             return False
         return self.windows.lacking_at_peak(sequence) + reserve > self.windows.pool.available
 
-    def free_passed(self, sequence: Sequence, step: CacheStep) -> None:
-        """Between steps: release what a running sequence has no more use for."""
-        for other in self._others:
+    def free_passed(self, running: list[Sequence], step: CacheStep) -> None:
+        """Between steps: release what sequences have no more use for."""
+        for sequence, other in product(running, self._others):
             self._cache_blocks(sequence, step)  # such as those that a draft has filled
             other.free_passed(sequence)
+
+    def growing(self, running: list[Sequence]) -> list[Sequence]:
+        """Those that may lack a block. In most steps most have room in their last one."""
+        size = self.pool.block_size
+        return [s for s in running if self.windows or s.length > len(s.block_table) * size]
 
     def can_allocate(self, sequence: Sequence) -> bool:
         if self.windows and self.windows.lacking(sequence) > self.windows.pool.available:
@@ -102,7 +108,8 @@ class KvCacheManager:
         sequence.computed += tokens
         if self.states and self._prefix_caching:
             step.saving.update(self.states.plan_snapshots(sequence, sequence.computed - tokens))
-        self._cache_blocks(sequence, step)
+        if sequence.computed >= len(sequence.block_hashes) * self.pool.block_size:
+            self._cache_blocks(sequence, step)
 
     def fit_draft(self, sequence: Sequence) -> None:
         """A draft may take one free block, and is cut where that is too little."""

@@ -130,9 +130,8 @@ class Scheduler:
 
     def _grow(self, step: SchedulerOutput) -> None:
         """Blocks for the running sequences' new tokens."""
-        for sequence in self.running:
-            self.cache.free_passed(sequence, step)
-        for sequence in list(self.running):
+        self.cache.free_passed(self.running, step)
+        for sequence in self.cache.growing(self.running):
             while sequence.block_table and not self.cache.can_allocate(sequence):
                 self._preempt(preemption.victim_for_growth(self.running))
             if sequence.block_table:
@@ -188,9 +187,10 @@ class Scheduler:
         return budget - left
 
     def _advance(self, sequence: Sequence, budget: int, step: SchedulerOutput) -> int:
-        if budget <= 0 or not (tokens := sequence.chunk_end(budget) - sequence.computed):
+        start = sequence.computed
+        if budget <= 0 or not (tokens := sequence.chunk_end(budget) - start):
             return 0
-        step.starts.setdefault(sequence, sequence.computed)
+        step.starts.setdefault(sequence, start)
         self.cache.advance(sequence, tokens, step)
         if sequence.draft:
             del sequence.draft[budget - tokens :]
@@ -267,8 +267,8 @@ class Scheduler:
 
 
 def _chunk(sequence: Sequence, start: int) -> Chunk:
-    end = sequence.computed
+    end, draft, first = sequence.computed, sequence.draft, sequence.first_output
     known = sequence.tokens[start:end]
-    known += [0] * (end - start - len(known))
-    outputs = max(end - max(start, sequence.first_output), 0) + len(sequence.draft)
-    return Chunk(sequence, start, known + sequence.draft, outputs)
+    known += [0] * (end - start - len(known)) + draft
+    outputs = end - (start if start > first else first) if end > first else 0
+    return Chunk(sequence, start, known, outputs + len(draft))

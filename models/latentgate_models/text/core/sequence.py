@@ -57,6 +57,8 @@ class Sequence:
     def window_table(self) -> list[int]:
         """As long as `block_table`, or empty. Kernels may read a little before the window and give
         it no weight, so a freed block's place is taken by one that is full of its own values."""
+        if not self.window_blocks:
+            return []
         filler, after = self.window_blocks[:1], len(self.block_table) - self.window_end
         return filler * self.window_start + self.window_blocks + filler * after
 
@@ -71,4 +73,7 @@ class Sequence:
     def chunk_end(self, most: int) -> int:
         """Where its next chunk of `most` tokens ends. It takes more to finish an image."""
         end = min(self.length, self.computed + most)
-        return next((span.stop for span in self.bidirectional if span.start < end < span.stop), end)
+        for span in self.bidirectional:
+            if span.start < end < span.stop:
+                return span.stop
+        return end

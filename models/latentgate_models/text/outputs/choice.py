@@ -71,7 +71,8 @@ class Choice:
             self.generated >= self.request.min_tokens,
             ended,
         )
-        text, reasoning = map(self.stops.without_placeholders, (text, reasoning))
+        if self.stops.placeholders:
+            text, reasoning = map(self.stops.without_placeholders, (text, reasoning))
         if stop := self.parser.stop and self.stops.named(self.parser.stop):
             self.finish = "stop"
         elif ended:

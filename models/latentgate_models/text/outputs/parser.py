@@ -55,6 +55,8 @@ class OutputParser:
 
     def allowed(self) -> np.ndarray | None:
         """The mask of the tokens that may come next."""
+        if not self._constraint.matcher:
+            return None
         reader = self.calls or self._document
         open_key = reader.open_key() if reader else None
         return self._constraint.allowed(open_key, self._decoder.getstate()[0])

@@ -50,7 +50,7 @@ class StopStrings:
         self._removal = dict.fromkeys(map(ord, characters.values()))
 
     def without_placeholders(self, text: str) -> str:
-        return text.translate(self._removal) if self._removal else text
+        return text.translate(self._removal)
 
     def named(self, found: str) -> str:
         """The request's stop string that `found` begins with."""
