@@ -1,20 +1,25 @@
 """The text parts of `benchmarks.gpu`. Tokens are sampled at temperature 1, with no speculation."""
 
-import atexit
 import gc
+import math
 import shutil
 import time
 from importlib.metadata import distribution
+from itertools import cycle, islice, product
+from statistics import median
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import transformers
 from msgspec import structs
+from safetensors.torch import save_file
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from benchmarks import hybrid_checkpoint
 from benchmarks.gpu import Bench
 from latentgate_models.contract.text import Sampling
+from latentgate_models.loader.lazy import LazyTensor
 from latentgate_models.ops.formats import dequantize
 from latentgate_models.ops.rounding import round_weight
 from latentgate_models.text.limits import Limits
@@ -68,11 +73,12 @@ CONFIGS = {
         "tie_word_embeddings": False,
     },
 }
-TINY = SMALL | {"vocab_size": 1000, "num_hidden_layers": 4, "moe_intermediate_size": 8}
+TINY = SMALL | {"vocab_size": 1000, "num_hidden_layers": 8, "moe_intermediate_size": 8}
 # Of a weight, with its share of the scales. Parts that end in one of these are rounded at load.
 ROUNDED_BITS = {"fp8": 8, "int4": 4.5}
-ORACLE_BYTES = 30 << 30  # a larger model leaves the GPU to the engine, and is checked on the CPU
+DISTINCT_LAYERS = 4
 SAMPLING = Sampling(temperature=1.0)
+GREEDY = Sampling(temperature=0.0), Sampling(temperature=1.0, top_k=1)  # the first is invariant
 TRIED: list[dict[str, Any]] = [{"use_cuda_graph": False}, {}]  # of transformers' settings
 
 
@@ -91,33 +97,60 @@ def load_of(bench: Bench) -> Load:
     return Load(4, 24, 8) if bench.tiny else Load(256, 512, 256)
 
 
-def build(bench: Bench, name: str) -> Any:
-    config = transformers.AutoConfig.for_model(**CONFIGS[name] | (TINY if bench.tiny else {}))
+def config_of(bench: Bench, name: str, **changes: Any) -> Any:
+    return transformers.AutoConfig.for_model(
+        **CONFIGS[name] | (TINY if bench.tiny else {}) | changes
+    )
+
+
+def build(bench: Bench, name: str, **changes: Any) -> Any:
+    config = config_of(bench, name, **changes)
     with torch.device(bench.device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=bench.dtype).eval()
 
 
-def save(bench: Bench, name: str) -> Any:
-    model = build(bench, name)
-    model.save_pretrained(bench.folder, max_shard_size="5GB")
-    save_byte_tokenizer(bench.folder)
+def build_repeating(bench: Bench, name: str) -> Any:
+    """In host memory. Its layers repeat the first few, of which the engine makes its own copies."""
+    model = build(bench, name, num_hidden_layers=DISTINCT_LAYERS).cpu()
+    vars(model.config).update(vars(config_of(bench, name, use_cache=False, dtype=bench.dtype)))
+    model.config._attn_implementation = "sdpa"
+    layers = islice(cycle(model.model.layers), model.config.num_hidden_layers)
+    model.model.layers = torch.nn.ModuleList(layers)
     return model
 
 
-def check(engine: Any, model: Any, load: Load, tolerance: float) -> None:
+def release_memory() -> None:
+    gc.unfreeze()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def greedy_runs(engine: Any, load: Load) -> list[tuple[list[int], Any]]:
+    """Prompts with their events: alone and together, on each kind of kernel."""
+    runs = []
+    for number, (sampling, options) in enumerate(product(GREEDY, [{"logprobs": 0}, {}])):
+        prompts = [random_tokens(n, 10**6 + n + number) for n in (3, 20, load.input_len + 50)]
+        jobs = [job(str(i), each, 16, sampling, **options) for i, each in enumerate(prompts)]
+        runs += zip(prompts, run(engine, jobs[0]) + run(engine, *jobs[1:]), strict=True)
+    return runs
+
+
+def check(runs: list[tuple[list[int], Any]], model: Any, tolerance: float) -> None:
     """Against transformers. An error in the logic would move a logprob by about their spread."""
-    for options in {"logprobs": 0}, {}:  # steps overlap only in the second
-        prompts = [random_tokens(n, 10**6 + n + len(options)) for n in (3, 20, load.input_len + 50)]
-        logs = run(engine, *(job(str(i), each, 16, **options) for i, each in enumerate(prompts)))
-        for prompt, log in zip(prompts, logs, strict=True):
-            theirs = logprobs(model, prompt, tokens_of(log))  # [16, vocabulary]
-            chosen = theirs[range(16), tokens_of(log)]
-            ours = torch.tensor([d.logprob.value for d in deltas(log)]) if options else chosen
-            error = max((theirs.amax(1) - chosen).mean(), (ours - chosen).abs().mean())
-            assert error < tolerance * theirs.std(), f"logprobs are off transformers' by {error}"
+    errors = []
+    for prompt, log in runs:
+        theirs = logprobs(model, prompt, tokens_of(log))  # [16, vocabulary]
+        ours = chosen = theirs[range(16), tokens_of(log)]
+        if deltas(log)[0].logprob:
+            ours = torch.tensor([delta.logprob.value for delta in deltas(log)])
+        error = max((theirs.amax(1) - chosen).mean(), (ours - chosen).abs().mean())
+        errors.append(error / theirs.std())
+    print(message := f"logprobs are off transformers' by {max(errors):.3f} of their spread")
+    assert all(error < tolerance for error in errors), message
 
 
-def start(bench: Bench, name: str, precision: Any) -> Any:
+def start(bench: Bench, name: str, model: Any, precision: Any) -> Any:
+    """The loader is handed the tensors, since writing them to a file would take minutes."""
     if bench.tiny:
         from latentgate_models.ops.cpu.backend import CpuOps as Ops
     else:
@@ -129,7 +162,16 @@ def start(bench: Bench, name: str, precision: Any) -> Any:
     usual, context = Limits.usual(ops), 16 * load_of(bench).input_len + 64
     sequences = 2 * usual.max_sequences if precision == "fp8" else usual.max_sequences
     limits = Limits(None, context, sequences, usual.step_tokens)
-    engine = load_text_engine(bench.folder, ops, limits, speculate=False)
+    model.config.save_pretrained(bench.folder)
+    save_byte_tokenizer(bench.folder)
+    save_file({}, bench.folder / "model.safetensors")
+
+    def read(*_: Any) -> dict[str, LazyTensor]:
+        tensors = model.state_dict().items()
+        return {key: LazyTensor(t.shape, t.detach, t.dtype, quantized=False) for key, t in tensors}
+
+    with patch("latentgate_models.loader.checkpoint.read_safetensors", read):
+        engine = load_text_engine(bench.folder, ops, limits, speculate=False)
     bench.note(f"{name} start, s", time.perf_counter() - began)
     return engine
 
@@ -138,7 +180,7 @@ def weights_read(model: Any) -> tuple[float, int]:
     """For one token: of the layers, and of the head."""
     config = model.config
     share = config.num_experts_per_tok / config.num_experts if "moe" in config.model_type else 1
-    layers = model.model.layers.named_parameters()
+    layers = model.model.layers.named_parameters(remove_duplicate=False)
     body = sum(each.numel() * (share if "experts" in name else 1) for name, each in layers)
     return body, model.lm_head.weight.numel()
 
@@ -153,44 +195,61 @@ def generate(engine: Any, work: Load, number: int, seeded: bool = False) -> list
     return list(map(tokens_of, logs))
 
 
+def precision_of(name: str) -> Any:
+    return next((each for each in ROUNDED_BITS if name.endswith(each)), "auto")
+
+
 def engine(bench: Bench, name: str) -> None:
-    precision = next((each for each in ROUNDED_BITS if name.endswith(each)), "auto")
-    model, load = save(bench, name.removesuffix(f"-{precision}")), load_of(bench)
+    precision = precision_of(name)
+    model = build_repeating(bench, name.removesuffix(f"-{precision}"))
+    runs = measure(bench, name, start(bench, name, model, precision), weights_read(model))
+    release_memory()  # the engine has filled it
+    model.to(bench.device)
     for weight in model.parameters():
         if weight.ndim == 2:
             weight.data.copy_(dequantize(round_weight(weight.data, precision)))
-    if sum(each.nbytes for each in model.parameters()) > ORACLE_BYTES:
-        model.cpu()
-    ours = start(bench, name, precision)
-    check(ours, model, load, 0.5 if precision == "fp8" else 0.2)  # FP8 rounds activations too
+    check(runs, model, 0.5 if precision == "fp8" else 0.2)  # FP8 rounds activations too
+
+
+def measure(bench: Bench, name: str, ours: Any, weights: tuple[float, int]) -> Any:
+    """Returns what `check` takes."""
+    precision = precision_of(name)
+    runs = greedy_runs(ours, load := load_of(bench))
     gc.freeze()  # as a worker does
-    atexit.register(gc.unfreeze)  # or Triton lists its objects as leaks
 
     def rate(work: Load, seeded: bool = False, rounds: int = 3) -> float:
+        ours.scheduler.cache.reset_prefix_cache()
         seconds = bench.seconds(lambda number: generate(ours, work, number, seeded), rounds)
         return work.requests * work.output_len / seconds
 
-    (body, head), stream = weights_read(model), Load(1, 8, load.output_len)
+    (body, head), stream = weights, Load(1, 8, load.output_len)
     bits = ROUNDED_BITS.get(precision, 8 * bench.dtype.itemsize)
     bench.note(f"{name} one stream, tokens/s", single := rate(stream))
     bench.note(f"{name} one stream, TB/s", single * (body + head) * bits / 8e12)
+    bench.note(f"{name} seeded stream, tokens/s", rate(stream, seeded=True, rounds=1))
     if precision == "fp8":
-        for length in (10, 4) if bench.tiny else (1000, 128):
-            full = Load(4 * load.requests, length, length)
+        for length, waves in [(10, 1), (4, 2)] if bench.tiny else [(1000, 1), (128, 3)]:
+            pool = ours.scheduler.pool
+            held = pool.count // math.ceil(2 * length / pool.block_size)
+            full = Load(waves * min(held, ours.scheduler.max_sequences), length, length)
+            print(full)
             bench.note(f"{name} {length} in and {length} out, tokens/s", rate(full, rounds=1))
     if name not in ("1b", "8b"):
-        return
+        return runs
     long = Load(1, 16 * load.input_len, 1)
     bench.note(f"{name} first token after {long.input_len}, s", 1 / rate(long))
     flops = 2 * body * (load.input_len + load.output_len - 1) + 2 * head * load.output_len
-    bench.note(f"{name} batch, tokens/s", batch := rate(load))
+    bench.note(f"{name} batch, tokens/s", batch := rate(load, rounds=3 if name == "1b" else 1))
     # Of the weights' matmuls alone.
     bench.note(f"{name} batch, TFLOP/s", batch / load.output_len * flops / 1e12)
-    bench.note(f"{name} seeded stream, tokens/s", rate(stream, seeded=True))
-    bench.note(f"{name} seeded batch, tokens/s", rate(load, seeded=True, rounds=1))
-    alone = generate(ours, load._replace(requests=1), 9 * load.requests, seeded=True)
+    together: list[list[int]] = []
+    seconds = bench.seconds(lambda _: together.extend(generate(ours, load, 0, seeded=True)), 1)
+    bench.note(f"{name} seeded batch, tokens/s", load.requests * load.output_len / seconds)
     ours.scheduler.cache.reset_prefix_cache()
-    assert generate(ours, load, 9, seeded=True)[0] == alone[0], "a seed did not repeat in a batch"
+    alone = generate(ours, load._replace(requests=1), 0, seeded=True)
+    assert together[0] == alone[0], "a seed did not repeat in a batch"
+    print(f"a seed gave the same tokens alone and among {load.requests - 1} others")
+    return runs
 
 
 def builtin_flash(module: Any, *qkv: Any, scaling: float, **batch: Any) -> tuple[Any, None]:
@@ -231,8 +290,7 @@ def baseline(bench: Bench, name: str) -> None:
         rate = load.requests * load.output_len / seconds
         print(f"with {settings}: {rate:.0f} tokens/s")
         bench.note(f"{name} transformers, tokens/s", best := max(best, rate))
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_memory()
 
 
 def http(bench: Bench, name: str) -> None:
@@ -250,8 +308,9 @@ def http(bench: Bench, name: str) -> None:
     if not shutil.which("redis-server"):
         print("the HTTP path is left out: there is no redis-server")
         return
-    save(bench, name)
-    torch.cuda.empty_cache()
+    build(bench, name).save_pretrained(bench.folder)
+    save_byte_tokenizer(bench.folder)
+    release_memory()
     load, words = load_of(bench), prose()
     workloads = {
         "single": Workload(1, 3, 2, load.output_len),
@@ -265,4 +324,5 @@ def http(bench: Bench, name: str) -> None:
         server.wait_for_workers(str(bench.folder))
         target = Target(server.url, extra={"temperature": 1.0})
         for kind, workload in workloads.items():
-            bench.note(f"{name} HTTP {kind}, tokens/s", target.measure(workload, words))
+            rates = [target.measure(workload, words) for _ in range(3)]
+            bench.note(f"{name} HTTP {kind}, tokens/s", median(rates))
