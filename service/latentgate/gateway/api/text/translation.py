@@ -30,10 +30,10 @@ class TranslatedBody(Body):
         # Many templates take only one system message.
         leading = list(takewhile(lambda each: each["role"] in ("system", "developer"), messages))
         system = [part for message in leading for part in parts(message["content"])]
-        messages = [{"role": "system", "content": system}] * bool(system) + messages[len(leading) :]
+        joined: list[Json] = [{"role": "system", "content": system}] if system else []
         messages = [
             each | {"reasoning": "".join(each["reasoning"])} if "reasoning" in each else each
-            for each in messages
+            for each in joined + messages[len(leading) :]
         ]
         given = {name: value for name, value in fields.items() if value is not None}
         return ChatBody.model_validate({**(self.model_extra or {}), **given, "messages": messages})
