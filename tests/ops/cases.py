@@ -74,7 +74,8 @@ def attend(ops, q, k, v, config, cuts, horizons=None):
     config = config if config.sinks is None else replace(config, sinks=put(ops, config.sinks))
     count = math.ceil(length / ops.block_size)
     kv_cache = ops.kv_cache(1, 2 * count, *k.shape[1:])[0]
-    kv_cache.view(torch.uint8).fill_(255)  # NaN in every type of float
+    # NaN in every type of float. FP8 codes are never that, so they get their largest value.
+    kv_cache.view(torch.uint8).fill_(126 if kv_cache.dtype == torch.uint8 else 255)
     tables = np.random.default_rng(0).permutation(2 * count).reshape(2, -1).tolist()
     for start, end in zip([0, *cuts], [*cuts, length], strict=True):
         rows = [*range(start, end), *range(length + start, length + end)]

@@ -19,7 +19,7 @@ from latentgate_models.ops.recurrent import GatedNorm, TimeSteps, scan_state_sha
 from tests.ops.quantized import FORMATS, random_weight
 
 ALONE, MIXED = [1], [1] * 200 + [40]
-TILES = 1, 40, 300  # rows that take each tile of the matmul
+TILES = 1, 3, 40, 300  # rows that take each kernel and tile of the matmul
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -101,8 +101,9 @@ def sample():
     """Each kernel that `usual` leaves out, once."""
     ops = backend(fp8_cache=True)
     attention(ops, 32, 8, 128, Attention(0.088), ALONE, invariant=True)
-    ops.embed([0], linear(ops, random_weight("Q5_K", 256, 4096), 1))
-    linear(ops, random_weight("FP8", 256, 4096), 1)
+    ops.batch([Span([0], 0, [0], 1)])
+    ops.embed([0], linear(ops, random_weight("Q5_K", 256, 4096), 1, 3))
+    linear(ops, random_weight("FP8", 256, 4096), 3)
 
 
 def invariant():
@@ -128,10 +129,10 @@ def quantized():
     ops = backend()
     for name in FORMATS:
         # These take the most shared memory.
-        rows = TILES if name in ("Q6_K", "Q8_0", "NVFP4", "FP8") else TILES[:1]
+        rows = TILES if name in ("Q6_K", "Q8_0", "NVFP4", "FP8") else TILES[:2]
         ops.embed([0], linear(ops, random_weight(name, 256, 4096), *rows))
     up, down = random_weight("MXFP4", 8, 256, 1024), random_weight("FP8", 8, 1024, 128)
-    experts(ops, up, down, 1, 200)
+    experts(ops, up, down, 1, 3, 200)
 
 
 PARTS = {part.__name__: part for part in (usual, sample, invariant, fp8_cache, quantized)}

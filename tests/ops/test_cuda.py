@@ -51,7 +51,8 @@ def test_every_kernel_compiles(arch):
     kernels = compile_for(arch, "usual", "sample")
     source = "".join(file.read_text() for file in Path(cuda.__file__).parent.rglob("*.py"))
     jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
-    missing = {n for n in jitted if f" {n}[" in source} ^ {kernel["name"] for kernel in kernels}
+    launched = {name for name in jitted if not re.search(rf"(?<!def )\b{name}\(", source)}
+    missing = launched ^ {kernel["name"] for kernel in kernels}
     assert missing == ({"_round_rows"} if arch == "86" else set())  # it has no FP8 tensor cores
     assert any(kernel["fp8_mma"] for kernel in kernels) == (arch != "86")
 
@@ -152,6 +153,15 @@ def test_queued_tokens_reach_the_next_embedding(ops):
     tokens = ops.sample_async(logits, [SamplingRow(row, 0, 0) for row in range(3)])
     embedded = ops.embed([~1, 1, ~0, ~2], ops.pack(torch.tensor([[5.0], [6], [7]])))
     assert (tokens(), embedded.flatten().tolist()) == ([2, 1, -1], [6, 6, 7, 5])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of NaN
+def test_routing_chooses_distinct_experts_that_exist_whatever_the_scores(ops):
+    rows = [[1, 5, -200, 5, -300], [torch.nan] * 5, [0, torch.inf, 0, 0, 0]]
+    weights, chosen = ops.route(put(ops, torch.tensor(rows)), 4, normalize=False)
+    assert_close(weights[0], torch.tensor(rows[0]).float().softmax(0)[[1, 3, 0, 2]])
+    assert chosen[0].tolist() == [1, 3, 0, 2]
+    assert all(len(set(row) & set(range(5))) == 4 for row in chosen.tolist())
 
 
 @pytest.mark.parametrize(("groups", "channels", "side"), [(32, 128, 19), (3, 30, 40), (4, 4, 1)])

@@ -25,14 +25,14 @@ def ops(name):
 def in_fp8(x):
     """Each row of the last axis, rounded by torch."""
     scales = x.abs().amax(-1, keepdim=True) * (1 / 448)
-    return (x / scales).to(torch.float8_e4m3fn).float() * scales
+    return (x * (1 / scales)).to(torch.float8_e4m3fn).float() * scales
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_format_stays_packed_and_multiplies_as_unpacked(ops, format):
     depth = 1024 if format.endswith("_K") else 160  # two segments, or a tile that is not full
     weight, bias = random_weight(format, 70, depth), randn(70, ops=ops)
-    for rows in (3,) if ops.device.type == "cpu" else (1, 3, 50, 200):
+    for rows in (1, 3) if ops.device.type == "cpu" else (1, 3, 50, 200):
         x, start = randn(rows, depth, ops=ops), randn(rows, 70, ops=ops)
         assert_close(*(linear(each, x, weight, bias, start) for each in (ops, reference)))
     packed = ops.pack(weight)
@@ -78,7 +78,7 @@ def test_quantize_rounds_all_but_exact_weights(name, precision):
     assert torch.equal(ops.embed([0, 3], exact).cpu(), weight[[0, 3]])
 
 
-@pytest.mark.parametrize(("rows", "depth"), [(1, 1024), (140, 160)])
+@pytest.mark.parametrize(("rows", "depth"), [(3, 1024), (140, 160)])
 def test_fp8_tensor_cores_take_rows_rounded_as_torch_rounds_them(name, monkeypatch, rows, depth):
     ops = backends.make(name)
     from latentgate_models.ops.cuda.matmul import fp8
@@ -93,6 +93,22 @@ def test_fp8_tensor_cores_take_rows_rounded_as_torch_rounds_them(name, monkeypat
     assert_close(linear(ops, x, weight), linear(reference, in_fp8(x), weight))
     x[0, 5] = torch.nan
     assert linear(ops, x, weight).isnan().all(1).tolist() == [True] + [False] * (rows - 1)
+
+
+@pytest.mark.parametrize("rows", [2, 3, 140])
+@pytest.mark.parametrize("add", [False, True])
+def test_fp8_with_a_scale_for_each_column(name, monkeypatch, rows, add):
+    """The second part's bias and results start at an odd address."""
+    ops = backends.make(name)
+    from latentgate_models.ops.cuda.matmul import fp8
+
+    monkeypatch.setattr(fp8, "HAS_FP8", fp8.HAS_FP8 or name == "interpreted")
+    weight = Fused((randn(3, 1024, ops=ops) / 32, round_weight(randn(48, 1024) / 32, "fp8")))
+    x, bias = randn(rows, 1024, ops=ops), randn(51, ops=ops)
+    start = randn(rows, 51, ops=ops) if add else None
+    rounded = in_fp8(x) if fp8.HAS_FP8 and rows > 2 else x
+    expected = linear(reference, rounded, weight, bias, start)
+    assert_close(linear(ops, x, weight, bias, start)[:, 3:], expected[:, 3:])
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,10 @@ from latentgate_models.ops.cuda import planning, rowwise, sampling
 from latentgate_models.ops.cuda.attention import kv_cache as cache_layout
 from latentgate_models.ops.cuda.attention.paged import attention
 from latentgate_models.ops.cuda.graph_capture import WARMUP_RUNS, CudaGraphs
-from latentgate_models.ops.cuda.matmul import fp8, packing, tiled, unpacking
-from latentgate_models.ops.cuda.matmul.few_rows import FEW_ROWS, few_rows
+from latentgate_models.ops.cuda.matmul import fp8, packing, unpacking
+from latentgate_models.ops.cuda.matmul.linear import linear
 from latentgate_models.ops.cuda.matmul.moe import fused_moe
+from latentgate_models.ops.cuda.matmul.routing import topk_softmax
 from latentgate_models.ops.cuda.memory import spare_bytes
 from latentgate_models.ops.cuda.recurrent import CudaRecurrentOps
 from latentgate_models.ops.cuda.transfer import download, upload
@@ -67,7 +68,7 @@ class CudaOps(CudaRecurrentOps):
 
     def kv_cache(self, layers: int, count: int, kv_heads: int, head_dim: int) -> Tensor:
         shape = layers, count, *cache_layout.cache_shape(kv_heads, head_dim, self._cache_dtype)
-        return torch.empty(shape, dtype=self._cache_dtype, device=self.device)
+        return torch.zeros(shape, dtype=self._cache_dtype, device=self.device)
 
     def batch(self, spans: Sequence[Span]) -> Batch:
         batch = self._planner.batch(spans)
@@ -112,17 +113,11 @@ class CudaOps(CudaRecurrentOps):
         matrix, bias = weight
         if not len(x):
             return
-        if self._invariant or not isinstance(matrix, Tensor):
-            for part, own in packing.placed_parts(matrix):
-                tiled.matmul(x, part, out[:, own], None if bias is None else bias[own], add)
-        elif len(x) <= FEW_ROWS:
-            few_rows(x, matrix, bias, out, add)
-        elif add:  # cuBLAS adds as it writes
-            (out if bias is None else out.add_(bias)).addmm_(x, matrix.T)
-        elif bias is None:
-            torch.mm(x, matrix.T, out=out)
-        else:
-            torch.addmm(bias, x, matrix.T, out=out)
+        if isinstance(matrix, Tensor):
+            linear(x, packing.plain_part(matrix), out, bias, add, self._invariant)
+            return
+        for part, own in packing.placed_parts(matrix):
+            linear(x, part, out[:, own], None if bias is None else bias[own], add, self._invariant)
 
     def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
         rowwise.swiglu(gate_up, out)
@@ -144,6 +139,9 @@ class CudaOps(CudaRecurrentOps):
         out: Tensor,
     ) -> None:
         attention(q, k, v, kv_cache, batch.plan_for(config.window), config, out, self._invariant)
+
+    def route(self, scores: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+        return topk_softmax(scores, count, normalize)
 
     def routed_experts(
         self, x: Tensor, chosen: Tensor, topk_weights: Tensor, mlps: ExpertMlps, out: Tensor

@@ -22,3 +22,18 @@ def pdl_wait() -> None:
     if _USE_PDL:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def prefetch(first: tl.tensor, size: tl.tensor) -> None:
+    """Before `pdl_wait`: have `size` bytes brought to the L2 cache. Both are multiples of 16."""
+    if _USE_PDL:
+        tl.inline_asm_elementwise(
+            """{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;
+            @p cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+            "=&r,l,r",
+            [first.to(tl.int64), size.to(tl.int32)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )

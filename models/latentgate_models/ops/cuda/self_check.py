@@ -6,17 +6,18 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from latentgate_models.contract import LoadError, first_line
-from latentgate_models.ops import Attention, ExpertMlps, Ops, SamplingRow, Span, StateSlots, Weight
+from latentgate_models.ops import Attention, ExpertMlps, SamplingRow, Span, StateSlots, Weight
 from latentgate_models.ops.cuda.backend import CudaOps
-from latentgate_models.ops.cuda.matmul import tiled
-from latentgate_models.ops.cuda.matmul.packing import Part
-from latentgate_models.ops.cuda.matmul.routing import sort_by_expert
+from latentgate_models.ops.cuda.matmul.linear import linear
+from latentgate_models.ops.cuda.matmul.moe import group_pairs, grouped_matmul
+from latentgate_models.ops.cuda.matmul.packing import PackedMatrix, Part
 from latentgate_models.ops.formats import Quantized, dequantize
 from latentgate_models.ops.recurrent import GatedNorm, TimeSteps, scan_state_shape
 from latentgate_models.ops.reference import ReferenceOps
@@ -25,7 +26,7 @@ from latentgate_models.ops.rounding import round_weight
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 0.2  # of a row's length: FP8 rounds by about 0.04, and a wrong kernel is off by about 1
-ROWS = 1, 40, 300  # one count for each tile of the matmul
+ROWS = 1, 3, 40, 300  # one count for each kernel and tile of the matmul
 COLUMNS = 64  # of a weight that are compared
 
 
@@ -35,7 +36,8 @@ class CheckedCudaOps(CudaOps):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self._checked: set[Any] = set()
-        for invariant in [False, True] if self.invariant_kernels else [False]:
+        self._modes = [False, True] if self.invariant_kernels else [False]
+        for invariant in self._modes:
             for name, case in CASES.items():
                 expected = case(_Inputs(ReferenceOps(), invariant))
                 with self._checking(name, invariant):
@@ -62,18 +64,22 @@ class CheckedCudaOps(CudaOps):
             self._checked.add(key)
             last = weight[len(part.tensors.codes) - 1] if len(weight.shape) == 3 else weight
             plain = dequantize(round_weight(last[-COLUMNS:], self._precision)).float().cpu()
-            with self._checking(f"the matmul of {part.layout.bits}-bit {list(weight.shape)}"):
-                for rows in ROWS:
-                    x = _random(rows, part.layout.depth)
-                    _compare(self._last_columns(x, part, len(plain)), x @ plain.T, plain.norm())
+            name = f"the matmul of {part.layout.bits}-bit {list(weight.shape)}"
+            for invariant, rows in product(self._modes, ROWS):
+                x = _random(rows, part.layout.depth)
+                with self._checking(name, invariant):
+                    ours = self._last_columns(x, part, len(plain), invariant)
+                    _compare(ours, x @ plain.T, plain.norm())
         return part
 
-    def _last_columns(self, x: Tensor, part: Part, count: int) -> Tensor:
-        x, codes, routing = x.to(self.device, self.dtype), part.tensors.codes, None
+    def _last_columns(self, x: Tensor, part: Part, count: int, invariant: bool) -> Tensor:
+        x, codes = x.to(self.device, self.dtype), part.tensors.codes
         if codes.ndim == 3:
-            chosen = torch.full([len(x)], len(codes) - 1, device=self.device)
-            routing = sort_by_expert(chosen, len(codes))
-        tiled.matmul(x, part, out := x.new_empty(len(x), part.layout.width), routing=routing)
+            chosen = torch.full([len(x), 1], len(codes) - 1, device=self.device, dtype=torch.int32)
+            matrices = PackedMatrix((part,), torch.Size([len(codes), *part.layout[:2]]))
+            routing = group_pairs(chosen, len(codes), invariant)
+            return grouped_matmul(x, (matrices, None), routing, invariant)[:, -count:]
+        linear(x, part, out := x.new_empty(len(x), part.layout.width), None, False, invariant)
         return out[:, -count:]
 
     @property
@@ -111,7 +117,7 @@ def _random(*shape: int, seed: int = 0) -> Tensor:
 class _Inputs:
     """The same values for any back end."""
 
-    def __init__(self, ops: Ops, invariant: bool) -> None:
+    def __init__(self, ops: ReferenceOps, invariant: bool) -> None:
         self.ops, self.span = ops, partial(_span, ops.block_size, invariant)
 
     def floats(self, *shape: int, seed: int = 0) -> Tensor:
@@ -159,9 +165,11 @@ def _attention(inputs: _Inputs, cut: int = 299) -> Tensor:
 def _experts(inputs: _Inputs) -> Tensor:
     ops, out = inputs.ops, inputs.rows(3, 128) * 0
     mlps = ExpertMlps(inputs.weight(4, 256, 128), inputs.weight(4, 128, 128), 4, 256)
-    chosen = torch.tensor([[3, 0], [0, 1], [1, 3]], device=ops.device)
+    scores = torch.tensor([[1.0, 0, 0, 2], [3, 1, 0, 0], [0, 2, 0, 1]]).to(out)
     ops.batch([inputs.span(3)])
-    ops.routed_experts(inputs.rows(3, 128), chosen, inputs.floats(3, 2), mlps, out)
+    for rows in 1, 3:
+        weights, chosen = ops.route(scores[:rows], 2, True)
+        ops.routed_experts(inputs.rows(rows, 128), chosen, weights, mlps, out[:rows])
     return out
 
 

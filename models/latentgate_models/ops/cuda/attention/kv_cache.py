@@ -1,7 +1,9 @@
 """The KV cache's layout. A layer's is [blocks, kv_heads, (k, v), BLOCK_SIZE, head_dim].
 
-In FP8 it is bytes, and a block's codes are followed by a float32 scale for each of its tokens. A
-token's codes thus depend on no other token, and need no calibration.
+In FP8 it is bytes, and a block's codes are followed by the float32 log₂ of each token's scale. A
+token's codes thus depend on no other token, and need no calibration. The tensor cores take four
+tokens of a value's column from one word, so those are [BLOCK_SIZE / 4, head_dim, 4]. A word is read
+whole, so no code is ever NaN, even in a new cache.
 """
 
 import torch
@@ -15,6 +17,7 @@ from latentgate_models.ops.cuda.planning import BLOCK_SIZE
 
 FP8 = torch.uint8  # the type of a cache in FP8
 SCALE_BYTES = 4
+_WORD = tl.constexpr(4)  # tokens
 
 
 def cache_shape(kv_heads: int, head_dim: int, dtype: torch.dtype) -> tuple[int, ...]:
@@ -58,8 +61,8 @@ def _store_kv(
     key = tl.load(k + row * k_row + head * k_head + columns, inside, 0.0)
     value = tl.load(v + row * v_row + head * v_head + columns, inside, 0.0)
     blocks = kv_cache + (slot // BLOCK_SIZE * KV_HEADS + head) * (2 * STRIDE)
-    _store_rows(blocks, slot % BLOCK_SIZE, key, head < KV_HEADS, DIM, BLOCK_SIZE)
-    _store_rows(blocks + STRIDE, slot % BLOCK_SIZE, value, head < KV_HEADS, DIM, BLOCK_SIZE)
+    _store_rows(blocks, slot % BLOCK_SIZE, key, head < KV_HEADS, 1, DIM, BLOCK_SIZE)
+    _store_rows(blocks + STRIDE, slot % BLOCK_SIZE, value, head < KV_HEADS, _WORD, DIM, BLOCK_SIZE)
 
 
 @triton.jit
@@ -68,6 +71,7 @@ def _store_rows(
     token: tl.tensor,
     rows: tl.tensor,
     real: tl.tensor,
+    TOGETHER: tl.constexpr,  # tokens whose codes alternate
     DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
@@ -75,22 +79,38 @@ def _store_rows(
     columns = tl.arange(0, rows.shape[1])[None, :]
     if blocks.dtype.element_ty == tl.uint8:
         rows, scales = encode_e4m3(rows)
-        tl.store(_scales(blocks, DIM, BLOCK_SIZE) + token, scales[:, None], real)
-    tl.store(blocks + token * DIM + columns, rows, real & (columns < DIM))
+        tl.store(_scales(blocks, DIM, BLOCK_SIZE) + token, tl.log2(scales)[:, None], real)
+        places = blocks + (token // TOGETHER * DIM + columns) * TOGETHER + token % TOGETHER
+    else:
+        places = blocks + token * DIM + columns
+    tl.store(places, rows, real & (columns < DIM))
 
 
 @triton.jit
 def load_block(
-    block: tl.tensor, filled: tl.tensor, like: tl.tensor, DIM: tl.constexpr
-) -> tl.tensor:
-    """Its keys or values, with the type and columns of `like`. Tokens not `filled` may hold NaN,
-    and are read as zeros."""
-    tokens, columns = tl.arange(0, filled.shape[0]), tl.arange(0, like.shape[1])[None, :]
-    rows = tl.load(block + (tokens[:, None] * DIM + columns), filled[:, None] & (columns < DIM), 0)
-    if block.dtype.element_ty == tl.uint8:
-        scales = tl.load(_scales(block, DIM, filled.shape[0]) + tokens, filled, 0.0)
-        rows = (decode_e4m3(rows) * scales[:, None]).to(like.dtype)
-    return rows
+    block: tl.tensor,
+    count: tl.tensor,
+    like: tl.tensor,
+    VALUES: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Its keys or values, with the type and columns of `like`, and [1, tokens] logs of their
+    scales. Tokens after the first `count` may hold NaN, and are read as finite."""
+    fp8: tl.constexpr = block.dtype.element_ty == tl.uint8
+    together: tl.constexpr = _WORD if fp8 and VALUES else 1
+    firsts = tl.arange(0, BLOCK_SIZE // together)[:, None] * together
+    columns = tl.arange(0, like.shape[1] * together)[None, :]
+    rows = tl.load(
+        block + (firsts * DIM + columns), (firsts < count) & (columns < DIM * together), 0
+    )
+    logs = 0.0
+    if fp8:
+        rows = rows.reshape(BLOCK_SIZE // together, like.shape[1], together).permute(0, 2, 1)
+        rows = decode_e4m3(rows.reshape(BLOCK_SIZE, like.shape[1])).to(like.dtype)
+        tokens = tl.arange(0, BLOCK_SIZE)
+        logs = tl.load(_scales(block, DIM, BLOCK_SIZE) + tokens, tokens < count, 0.0)[None, :]
+    return rows, logs
 
 
 @triton.jit

@@ -135,6 +135,11 @@ def _attend(
     rows, columns = (first_row + tokens).to(tl.int64), tl.arange(0, COLUMNS)[None, :]
     inside = (tokens < count)[:, None] & (columns < DIM)
     queries = tl.load(q + (rows * q_row + heads * q_head)[:, None] + columns, inside, 0.0)
+    scale *= LOG2_E
+    fp8: tl.constexpr = kv_cache.dtype.element_ty == tl.uint8
+    if fp8 and queries.dtype == tl.bfloat16:  # codes become float16 in one instruction
+        unit = tl.maximum(tl.max(tl.abs(queries.to(tl.float32)), 1), 1e-30)[:, None]
+        queries, scale = (queries / unit).to(tl.float16), scale * unit
 
     end, oldest, ahead = start + count, 0, 0
     if horizons is not None:
@@ -173,11 +178,15 @@ def _attend(
         for number in range(low, tl.minimum(high, blocks)):
             block = own + tl.load(table + number).to(tl.int64) * (KV_HEADS * 2 * STRIDE)
             positions = number * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-            keys = load_block(block, positions < end, queries, DIM)
-            values = load_block(block + STRIDE, positions < end, queries, DIM)
-            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
+            filled = end - number * BLOCK_SIZE
+            keys, key_logs = load_block(block, filled, queries, False, DIM, BLOCK_SIZE)
+            values, value_logs = load_block(block + STRIDE, filled, queries, True, DIM, BLOCK_SIZE)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            scores *= scale * tl.exp2(key_logs) if fp8 else scale
             if CAP > 0:
                 scores = CAP * LOG2_E * (2 * tl.sigmoid(scores * (2 / (CAP * LOG2_E))) - 1)  # tanh
+            if fp8:  # a weight carries its value's scale, within the range of float16
+                scores += value_logs
             # Otherwise every row sees all of the block.
             if WINDOW > 0 or (number + 1) * BLOCK_SIZE > start:
                 age = (start + tokens)[:, None] - positions[None, :]
@@ -189,7 +198,8 @@ def _attend(
                 scores = tl.where(seen, scores, float("-inf"))
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
-            total, row_max = total * rescale + tl.sum(weights, 1), new_max
+            masses = weights * tl.exp2(-value_logs) if fp8 else weights
+            total, row_max = total * rescale + tl.sum(masses, 1), new_max
             acc = tl.dot(
                 weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee"
             )

@@ -15,13 +15,13 @@ LARGEST = tl.constexpr(448.0)
 
 @triton.jit
 def decode_e4m3(codes: tl.tensor) -> tl.tensor:
-    """uint8 to float32. A code's fields, moved to float16's places, lack only a power of two."""
+    """uint8 to float16. A code's fields, moved to float16's places, lack only a power of two."""
     if _HAS_FP8:
-        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
         wide = codes.to(tl.uint16)
         half = ((wide & 0x7F) << 7 | (wide & 0x80) << 8).to(tl.float16, bitcast=True)
-        values = half.to(tl.float32) * 256
+        values = half * 256
     return values
 
 
@@ -29,14 +29,19 @@ def decode_e4m3(codes: tl.tensor) -> tl.tensor:
 def encode_e4m3(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The nearest codes of [rows, width], and each row's scale, which is NaN if any of it is."""
     rows = rows.to(tl.float32)
-    largest = tl.maximum(tl.max(tl.abs(rows), 1), 1e-30) + tl.sum(rows * 0, 1)
+    largest = tl.maximum(tl.max(tl.abs(rows), 1), 1e-20) + tl.sum(rows * 0, 1)
     scales = largest * (1 / LARGEST)
-    sizes = tl.minimum(tl.div_rn(tl.abs(rows), scales[:, None]), LARGEST)
-    # Adding 2²⁰ times a number's leading bit rounds it to three further bits.
-    leading = tl.maximum(sizes, 1 / 64).to(tl.int32, bitcast=True) & 0x7F800000
-    large = (leading + (20 << 23)).to(tl.float32, bitcast=True)
-    half = ((sizes + large - large) * (1 / 256)).to(tl.float16).to(tl.uint16, bitcast=True)
-    return (half >> 7).to(tl.uint8) | tl.where(rows < 0, 0x80, 0).to(tl.uint8), scales
+    rows = tl.maximum(rows * tl.div_rn(1.0, scales)[:, None], -LARGEST)  # which is never NaN
+    if _HAS_FP8:
+        codes = rows.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        sizes = tl.minimum(tl.abs(rows), LARGEST)
+        # Adding 2²⁰ times a number's leading bit rounds it to three further bits.
+        leading = tl.maximum(sizes, 1 / 64).to(tl.int32, bitcast=True) & 0x7F800000
+        large = (leading + (20 << 23)).to(tl.float32, bitcast=True)
+        half = ((sizes + large - large) * (1 / 256)).to(tl.float16).to(tl.uint16, bitcast=True)
+        codes = (half >> 7).to(tl.uint8) | tl.where(rows < 0, 0x80, 0).to(tl.uint8)
+    return codes, scales
 
 
 def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,7 +49,7 @@ def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     rows, depth = x.shape
     codes = x.new_empty(x.shape, dtype=torch.uint8)
     scales, tile = x.new_empty(rows, dtype=torch.float32), triton.next_power_of_2(depth)
-    options = {"num_warps": min(max(tile // 512, 1), 32), "launch_pdl": USE_PDL}
+    options = {"num_warps": min(max(tile // 1024, 1), 32), "launch_pdl": USE_PDL}
     _round_rows[(rows,)](x, codes, scales, x.stride(0), depth, tile, **options)
     return codes.view(torch.float8_e4m3fn), scales
 

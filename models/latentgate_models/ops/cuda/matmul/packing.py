@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from latentgate_models.ops.formats import Quantized
 
-TILE_K = 128  # of depth, which kernels unpack at once
+TILE_K = 128  # of depth, at most, that a matmul takes at once
 
 
 class Tensors(NamedTuple):
@@ -39,7 +39,8 @@ class Layout(NamedTuple):
     block: int = 0  # these three are the depths that share a scale, a subscale and a submin
     group: int = 0
     min_group: int = 0
-    run: int = 0  # a depth within a tile over which none of them changes
+    run: int = 0  # codes that a thread unpacks at once, over which none of those changes
+    padded: int = 0  # the depth of the codes
 
 
 class Part(NamedTuple):
@@ -49,6 +50,15 @@ class Part(NamedTuple):
     layout: Layout
     order: Tensor | None = None
     fp8_rows: bool = False  # its inputs are rounded to FP8 too, for the tensor cores
+
+    def ordered(self, x: Tensor, chosen: Tensor | None) -> Tensor:
+        """`x` in the order of the codes. Where experts differ in it, a row for each pair."""
+        if self.order is None:
+            return x
+        if chosen is None or self.order.ndim == 1:
+            return x.index_select(1, self.order)
+        x = x[:, None].expand(-1, len(chosen) // len(x), -1).flatten(0, 1)
+        return x.gather(1, self.order[chosen])
 
 
 class PackedMatrix(NamedTuple):
@@ -85,14 +95,15 @@ def quantized_part(weight: Quantized, device: torch.device, fp8_rows: bool) -> P
     others = weight.scales, zeros, weight.subscales, weight.mins, weight.submins
     groups = (depth if t is None else depth // t.shape[-1] for t in others[2::2])
     sizes = min(weight.block, depth), next(groups), next(groups)
-    run = math.gcd(TILE_K, *(size for size in sizes if size < depth))
+    constant = math.gcd(TILE_K, *(size for size in sizes if size < depth))
+    run, padded = min(constant, 16 if bits == 8 else 32), depth + -depth % TILE_K
     only_scales = not zero and all(each is None for each in others[1:])
     moved: Any = (t if t is None else t.to(device).contiguous() for t in (codes, high, *others))
     return Part(
         Tensors(*moved),
-        Layout(width, depth, bits, weight.code.startswith("fp"), zero, *sizes, run),
+        Layout(width, depth, bits, weight.code.startswith("fp"), zero, *sizes, run, padded),
         None if weight.order is None else weight.order.to(device, torch.long),
-        fp8_rows and weight.code == "fp8" and only_scales and run == TILE_K,
+        fp8_rows and weight.code == "fp8" and only_scales and constant == TILE_K,
     )
 
 

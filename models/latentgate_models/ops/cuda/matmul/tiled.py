@@ -16,7 +16,7 @@ from triton.language.target_info import cuda_capability_geq
 from latentgate_models.ops.cuda.matmul.fp8 import round_rows
 from latentgate_models.ops.cuda.matmul.packing import TILE_K, Layout, Part, Tensors
 from latentgate_models.ops.cuda.matmul.routing import Routing, find_expert
-from latentgate_models.ops.cuda.matmul.unpacking import load_fields, load_runs, unpack
+from latentgate_models.ops.cuda.matmul.unpacking import load_affine, load_scales, load_steps, unpack
 from latentgate_models.ops.cuda.pdl import USE_PDL, pdl_wait
 
 PROGRAMS = 256  # that keep a large GPU's memory busy
@@ -47,19 +47,12 @@ def matmul(
 ) -> None:
     """With `routing`, `out` has a row for each pair, and `x` for each pair or each row."""
     rows, layout, tensors, scales = len(out), part.layout, part.tensors, None
-    if part.order is not None and routing and part.order.ndim > 1:
-        x = x[:, None].expand(-1, rows // len(x), -1).flatten(0, 1)
-        x = x.gather(1, part.order[routing.chosen])
-    elif part.order is not None:
-        x = x.index_select(1, part.order)
+    x = part.ordered(x, routing.chosen if routing else None)
     if part.fp8_rows:
         x, scales = round_rows(x)
         tensors = tensors._replace(codes=tensors.codes.view(x.dtype))
     experts = len(routing.sizes) if routing else 1
-    usual = rows / experts
-    tile = SMALL if usual <= SMALL.rows else MEDIUM if usual <= 2 * MEDIUM.rows else LARGE
-    tile_k, segments = TILE_K if layout.bits else TILE_K // 2, 1 if routing else _segments(layout)
-    splits = 1 if tile is LARGE else segments
+    tile, tile_k, segments, splits = _plan(part, rows / experts, bool(routing))
     partial = out.new_empty((splits, *out.shape), dtype=torch.float32) if splits > 1 else None
     row_tiles = routing.tiles(tile.rows) if routing else triton.cdiv(rows, tile.rows)
     grid = row_tiles, triton.cdiv(layout.width, tile.columns)
@@ -84,6 +77,14 @@ def matmul(
         _add_segments[rows, triton.cdiv(layout.width, 512)](
             partial, *ending, layout.width, splits, 512, **OPTIONS
         )
+
+
+def _plan(part: Part, rows: float, routed: bool) -> tuple[Tile, int, int, int]:
+    """The tile, its depth, the segments, and the programs that share those."""
+    tile = SMALL if rows <= SMALL.rows else MEDIUM if rows <= 2 * MEDIUM.rows else LARGE
+    tile_k = TILE_K if part.fp8_rows else 4 * part.layout.run or TILE_K // 2
+    segments = 1 if routed else _segments(part.layout)
+    return tile, tile_k, segments, 1 if tile is LARGE else segments
 
 
 def _segments(layout: Layout) -> int:
@@ -133,20 +134,36 @@ def _matmul(
         stored += expert * LAYOUT.width
     sources, steps = targets // PAIRS_A_ROW, tl.arange(0, TILE_K)[None, :]
     inputs = x + sources[:, None] * x_row + steps
+    unpacked: tl.constexpr = LAYOUT.bits > 0 and row_scales is None
+    if unpacked:
+        runs = tl.arange(0, 4) * LAYOUT.run
+        coming = load_affine(weight, stored, tl.program_id(2) * SEGMENT + runs, LAYOUT)
     total = tl.zeros([TILE_N, TILE_M], tl.float32)
     for segment in range(SEGMENTS):
         sums = tl.zeros([TILE_N, TILE_M], tl.float32)
         for tile in range(SEGMENT // TILE_K):
             start = (tl.program_id(2) + segment) * SEGMENT + tile * TILE_K
             right = tl.load(inputs + start, present[:, None] & (start + steps < LAYOUT.depth), 0.0)
-            if row_scales is None:
-                left = unpack(weight, stored, start, LAYOUT, TILE_K).to(right.dtype)
+            if unpacked:  # Triton fetches no bytes ahead by itself
+                affine, coming = coming, load_affine(weight, stored, start + TILE_K + runs, LAYOUT)
+                left = unpack(weight, stored, start + runs, affine, LAYOUT).to(right.dtype)
+                left, right = _as_fragments(left, right)
+            else:
+                length: tl.constexpr = LAYOUT.padded if LAYOUT.bits else LAYOUT.depth
+                left = load_steps(
+                    weight.codes + stored[:, None] * length, start + steps, length, SEGMENT
+                )
+            if row_scales is None or LAYOUT.block == LAYOUT.depth:
                 sums = tl.dot(left, right.T, sums, input_precision="ieee")
-            else:  # FP8 tensor cores add with few bits, so each tile starts from zero
-                left = load_fields(weight.codes, stored, start, LAYOUT, 8, TILE_K)
-                scale = load_runs(weight.scales, stored, start, LAYOUT, LAYOUT.block, TILE_K)
-                sums = tl.fma(tl.dot(left, right.T), scale.reshape(TILE_N, 1), sums)
-        total += sums
+            else:
+                scale = load_scales(weight.scales, stored[:, None], start, LAYOUT, LAYOUT.block)
+                sums = tl.fma(tl.dot(left, right.T), scale, sums)
+        if row_scales is not None and LAYOUT.block == LAYOUT.depth:
+            sums *= load_scales(weight.scales, stored[:, None], 0, LAYOUT, LAYOUT.block)
+        total = total + sums if SEGMENTS > 1 else sums
+    if unpacked:
+        n = tl.arange(0, TILE_N)
+        columns += n // 8 % 2 * (TILE_N // 2) + n // 16 * 8 + n % 8 - n
     columns, targets = columns[:, None], targets[None, :]
     kept = (columns < LAYOUT.width) & present[None, :]
     if partial is None:
@@ -157,6 +174,17 @@ def _matmul(
         tl.store(
             partial + (tl.program_id(2) * rows + targets) * LAYOUT.width + columns, total, kept
         )
+
+
+@triton.jit
+def _as_fragments(weights: tl.tensor, inputs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Renumbers columns and depth, so that each unpacked weight is in the thread from which the
+    tensor cores take it: four threads share a column by pairs, and a warp has 8 + 8 columns."""
+    columns: tl.constexpr = weights.shape[1]
+    pairs: tl.constexpr = weights.shape[2] // 2
+    weights = weights.reshape(4, 2, columns // 16, 8, pairs, 2).permute(2, 1, 3, 4, 0, 5)
+    ordered = inputs.reshape(inputs.shape[0], 4, pairs, 2).permute(0, 2, 1, 3)
+    return weights.reshape(columns, 8 * pairs), ordered.reshape(inputs.shape)
 
 
 @triton.jit(do_not_specialize=["rows"])
