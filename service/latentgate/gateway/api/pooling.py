@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, NotRequired
 
+import msgspec
 from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field, field_validator
 from typing_extensions import TypedDict
@@ -119,10 +120,8 @@ class EmbeddingFormatter(PoolingFormatter, tag="embedding"):
     base64: bool = False
 
     def full_body(self, job: Job, log: Sequence[Event]) -> Embeddings:
-        data = [
-            Embedding(object="embedding", index=i, embedding=each if self.base64 else _floats(each))
-            for i, each in enumerate(_vectors(log))
-        ]
+        vectors = _vectors(log) if self.base64 else map(_as_json, _vectors(log))
+        data = [Embedding(object="embedding", index=i, embedding=v) for i, v in enumerate(vectors)]
         return Embeddings(
             id=job.id, object="list", model=job.model, data=data, usage=_usage(log[-1])
         )
@@ -143,6 +142,11 @@ class RerankFormatter(PoolingFormatter, tag="rerank"):
 
 def _vectors(log: Sequence[Event]) -> list[bytes]:
     return [vector for event in log if isinstance(event, Pooled) for vector in event.vectors]
+
+
+def _as_json(vector: bytes) -> Any:
+    """At once, since Python's floats take more memory than their text."""
+    return msgspec.Raw(msgspec.json.encode(_floats(vector)))
 
 
 def _floats(vector: bytes) -> tuple[float, ...]:
