@@ -122,6 +122,7 @@ def fp8_cache():
     ops = backend(fp8_cache=True)
     attention(ops, 32, 8, 128, Attention(0.088), ALONE, MIXED)
     attention(ops, 32, 8, 128, Attention(0.088), [40], invariant=True)
+    attention(ops, 64, 8, 64, Attention(0.125, 128, sinks=empty(64)), ALONE)
     attention(ops, 16, 4, 256, Attention(0.0625), [40], invariant=True)
 
 

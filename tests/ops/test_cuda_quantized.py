@@ -114,8 +114,9 @@ def test_fp8_with_a_scale_for_each_column(name, monkeypatch, rows, add):
 @pytest.mark.parametrize(
     ("kv_heads", "head_dim"), [pytest.param(3, 20, marks=pytest.mark.slow), (1, 64)]
 )
-def test_the_fp8_kv_cache_holds_each_token_at_its_own_scale(name, kv_heads, head_dim):
-    ops, config = backends.make(name, fp8_cache=True), Attention(2**-13)
+@pytest.mark.parametrize("sinks", [None, torch.tensor([-1.0, 5, 15])])
+def test_the_fp8_kv_cache_holds_each_token_at_its_own_scale(name, kv_heads, head_dim, sinks):
+    ops, config = backends.make(name, fp8_cache=True), Attention(2**-13, sinks=sinks)
     q, k, v = qkv(70, 3, kv_heads, head_dim, ops)
     k, v[::2] = k * 1024, v[::2] / 1024  # past FP8's range, and under it
     expected = attend(reference, q, in_fp8(k), in_fp8(v), config, [])

@@ -173,8 +173,9 @@ def _attend(
         acc = tl.zeros([ROWS, COLUMNS], tl.float32)
         if sinks is not None:  # a score with no value, which the first segment counts
             sink = tl.load(sinks + heads, tokens < count, 0.0).to(tl.float32) * LOG2_E
-            row_max = tl.where(segment == 0, sink, row_max)
-            total += tl.where(segment == 0, 1.0, 0.0)
+            lower: tl.constexpr = 40 if fp8 else 0  # or it would push weights out of float16
+            row_max = tl.where(segment == 0, sink - lower, row_max)
+            total += tl.where(segment == 0, 2.0**lower, 0.0)
         for number in range(low, tl.minimum(high, blocks)):
             block = own + tl.load(table + number).to(tl.int64) * (KV_HEADS * 2 * STRIDE)
             positions = number * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
