@@ -129,8 +129,9 @@ def test_with_drafts_from_a_4_bit_copy(ops, fresh, alone):
 
 
 def test_lookup_speeds_up_a_copy_and_stops_where_it_should(fresh):
-    for options in {}, {"stop": [TEXT.split()[21]]}:
-        copy = job("copy", f"{TEXT}\n\n{TEXT}\n\n{TEXT[:20]}", 45, logprobs=1, **options)
+    line = "The quick brown fox jumps over the lazy dog, and then it runs back to the dark wood.\n"
+    for options in {}, {"stop": ["wood"]}:  # even in four bits, the model goes on with this
+        copy = job("copy", f"{line * 5}The quick", 45, logprobs=1, **options)
         [plain], plain_steps = count_steps(fresh(), copy)
         [guessed], steps = count_steps(fresh(proposer=NgramProposer()), copy)
         assert guessed == plain
@@ -141,7 +142,7 @@ def test_lookup_speeds_up_a_copy_and_stops_where_it_should(fresh):
     "options", [{"json_schema": SCHEMA}, {"stop": ["e t", "never"], "min_tokens": 6, "echo": True}]
 )
 def test_continuing_from_any_point_of_the_log(fresh, options):
-    ours = job("j", "Some colours:", 20, WARM, seed=3, n=2, logprobs=1, **options)
+    ours = job("j", "Some colours:", 20, WARM, seed=4, n=2, logprobs=1, **options)
     [whole] = run(fresh(), ours)
     assert tokens_of(whole, 0) != tokens_of(whole, 1)
     for cut in {*range(1, len(whole), 6), len(whole) - 1}:
