@@ -155,15 +155,6 @@ def test_queued_tokens_reach_the_next_embedding(ops):
     assert (tokens(), embedded.flatten().tolist()) == ([2, 1, -1], [6, 6, 7, 5])
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of NaN
-def test_routing_chooses_distinct_experts_that_exist_whatever_the_scores(ops):
-    rows = [[1, 5, -200, 5, -300], [torch.nan] * 5, [0, torch.inf, 0, 0, 0]]
-    weights, chosen = ops.route(put(ops, torch.tensor(rows)), 4, normalize=False)
-    assert_close(weights[0], torch.tensor(rows[0]).float().softmax(0)[[1, 3, 0, 2]])
-    assert chosen[0].tolist() == [1, 3, 0, 2]
-    assert all(len(set(row) & set(range(5))) == 4 for row in chosen.tolist())
-
-
 @pytest.mark.parametrize(("groups", "channels", "side"), [(32, 128, 19), (3, 30, 40), (4, 4, 1)])
 def test_group_norm(ops, monkeypatch, groups, channels, side):
     from latentgate_models.ops.cuda import group_norm

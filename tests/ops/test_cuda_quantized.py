@@ -54,10 +54,13 @@ def test_columns_of_several_formats(ops, rows):
     assert_close(ops.embed([56, 39, 40], ops.pack(weight)), dequantize(weight)[[56, 39, 40]])
 
 
-@pytest.mark.parametrize(("up", "down"), [("desc_act", "Q8_0"), ("MXFP4", "desc_act")])
+@pytest.mark.parametrize(
+    ("up", "down"), [("desc_act", "Q8_0"), ("MXFP4", "desc_act"), ("AWQ", None)]
+)
 @pytest.mark.parametrize("rows", [2, 40])
 def test_experts(ops, up, down, rows):
-    weights = random_weight(up, 3, 64, 160), random_weight(down, 3, 160, 32)
+    last = random_weight(down, 3, 160, 32) if down else randn(3, 160, 32, ops=ops) / 8
+    weights = random_weight(up, 3, 64, 160), last
     biases, x = (randn(3, 64, ops=ops), randn(3, 160, ops=ops) / 8), randn(rows, 160, ops=ops)
     chosen, shares = torch.rand(rows, 3).argsort()[:, :2].contiguous(), torch.rand(rows, 2)
 

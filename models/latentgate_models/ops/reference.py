@@ -116,14 +116,11 @@ class ReferenceOps(ReferenceRecurrentOps):
 
     def experts(self, x: Tensor, experts: Experts, out: Tensor) -> None:
         self.linear(x, experts.router, scores := x.new_empty(len(x), experts.count))
-        topk_weights, chosen = self.route(scores, experts.chosen, experts.normalize)
+        topk_weights, chosen = scores.float().softmax(-1).topk(experts.chosen)
+        if experts.normalize:
+            topk_weights = topk_weights / topk_weights.sum(-1, keepdim=True)
         mlps = ExpertMlps(experts.gate_up, experts.down, experts.count, experts.gate_up[0].shape[1])
         self.routed_experts(x, chosen, topk_weights, mlps, out)
-
-    def route(self, scores: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        """The weights of each row's best `count` experts, and their numbers."""
-        weights, chosen = scores.float().softmax(-1).topk(count)
-        return weights / weights.sum(-1, keepdim=True) if normalize else weights, chosen
 
     def routed_experts(
         self, x: Tensor, chosen: Tensor, topk_weights: Tensor, mlps: ExpertMlps, out: Tensor

@@ -14,7 +14,6 @@ from latentgate_models.ops.cuda.graph_capture import WARMUP_RUNS, CudaGraphs
 from latentgate_models.ops.cuda.matmul import fp8, packing, unpacking
 from latentgate_models.ops.cuda.matmul.linear import linear
 from latentgate_models.ops.cuda.matmul.moe import fused_moe
-from latentgate_models.ops.cuda.matmul.routing import topk_softmax
 from latentgate_models.ops.cuda.memory import spare_bytes
 from latentgate_models.ops.cuda.recurrent import CudaRecurrentOps
 from latentgate_models.ops.cuda.transfer import download, upload
@@ -139,9 +138,6 @@ class CudaOps(CudaRecurrentOps):
         out: Tensor,
     ) -> None:
         attention(q, k, v, kv_cache, batch.plan_for(config.window), config, out, self._invariant)
-
-    def route(self, scores: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
-        return topk_softmax(scores, count, normalize)
 
     def routed_experts(
         self, x: Tensor, chosen: Tensor, topk_weights: Tensor, mlps: ExpertMlps, out: Tensor

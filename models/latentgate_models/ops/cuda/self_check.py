@@ -77,7 +77,7 @@ class CheckedCudaOps(CudaOps):
         if codes.ndim == 3:
             chosen = torch.full([len(x), 1], len(codes) - 1, device=self.device, dtype=torch.int32)
             matrices = PackedMatrix((part,), torch.Size([len(codes), *part.layout[:2]]))
-            routing = group_pairs(chosen, len(codes), invariant)
+            routing = group_pairs(chosen, (matrices, None), invariant)
             return grouped_matmul(x, (matrices, None), routing, invariant)[:, -count:]
         linear(x, part, out := x.new_empty(len(x), part.layout.width), None, False, invariant)
         return out[:, -count:]
@@ -165,11 +165,9 @@ def _attention(inputs: _Inputs, cut: int = 299) -> Tensor:
 def _experts(inputs: _Inputs) -> Tensor:
     ops, out = inputs.ops, inputs.rows(3, 128) * 0
     mlps = ExpertMlps(inputs.weight(4, 256, 128), inputs.weight(4, 128, 128), 4, 256)
-    scores = torch.tensor([[1.0, 0, 0, 2], [3, 1, 0, 0], [0, 2, 0, 1]]).to(out)
+    chosen = torch.tensor([[3, 0], [0, 1], [1, 3]], device=ops.device)
     ops.batch([inputs.span(3)])
-    for rows in 1, 3:
-        weights, chosen = ops.route(scores[:rows], 2, True)
-        ops.routed_experts(inputs.rows(rows, 128), chosen, weights, mlps, out[:rows])
+    ops.routed_experts(inputs.rows(3, 128), chosen, inputs.floats(3, 2), mlps, out)
     return out
 
 

@@ -9,14 +9,13 @@ from latentgate_models.ops.cuda.matmul import tiled
 from latentgate_models.ops.cuda.matmul.few_rows import FEW_ROWS, few_rows
 from latentgate_models.ops.cuda.matmul.packing import Weight, placed_parts
 from latentgate_models.ops.cuda.matmul.routing import Routing, find_expert, sort_by_expert
-from latentgate_models.ops.cuda.pdl import USE_PDL, pdl_wait
 from latentgate_models.ops.cuda.rowwise import TILE, swiglu
 
 
 def fused_moe(
     x: Tensor, chosen: Tensor, topk_weights: Tensor, mlps: ExpertMlps, out: Tensor, invariant: bool
 ) -> None:
-    routing = group_pairs(chosen, mlps.total, invariant)
+    routing = group_pairs(chosen, mlps.up, invariant)
     gate_up = grouped_matmul(x, mlps.up, routing, invariant)
     if mlps.activation:
         gated = mlps.activation(gate_up).contiguous()
@@ -24,14 +23,13 @@ def fused_moe(
         swiglu(gate_up, gated := gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2))
     results, (rows, width) = grouped_matmul(gated, mlps.down, routing, invariant), out.shape
     grid = rows, triton.cdiv(width, TILE)
-    sizes = out.stride(0), chosen.shape[1], width, TILE
-    _weighted_sum[grid](results, topk_weights, out, *sizes, launch_pdl=USE_PDL)
+    _weighted_sum[grid](results, topk_weights, out, out.stride(0), chosen.shape[1], width, TILE)
 
 
-def group_pairs(chosen: Tensor, experts: int, invariant: bool) -> Routing | Tensor:
-    """Those of few rows hardly share an expert, so they stay a list of their experts."""
-    few = len(chosen) <= FEW_ROWS and not invariant
-    return chosen.flatten() if few else sort_by_expert(chosen, experts)
+def group_pairs(chosen: Tensor, weight: Weight, invariant: bool) -> Routing | Tensor:
+    """Those of few rows hardly share an expert, so for packed weights they are not sorted."""
+    few = len(chosen) <= FEW_ROWS and not (invariant or isinstance(weight[0], Tensor))
+    return chosen.flatten() if few else sort_by_expert(chosen, weight[0].shape[0])
 
 
 def grouped_matmul(x: Tensor, weight: Weight, routing: Routing | Tensor, invariant: bool) -> Tensor:
@@ -48,7 +46,6 @@ def grouped_matmul(x: Tensor, weight: Weight, routing: Routing | Tensor, invaria
         _grouped_matmul[routing.tiles(tile_m), triton.cdiv(width, tile_n)](
             *(x, matrices, out, routing.members, routing.sizes, pairs, x.stride(0)),
             *(pairs // len(x), experts, width, depth, tile_m, tile_n, 64),
-            launch_pdl=USE_PDL,
         )
     else:
         for part, columns in placed_parts(matrices):
@@ -74,7 +71,6 @@ def _grouped_matmul(
     TILE_K: tl.constexpr,
 ) -> None:
     """out[pair] = x[pair // PAIRS_A_ROW] weight[expert]ᵀ"""
-    pdl_wait()
     expert, places = find_expert(sizes, EXPERTS, TILE_M)
     if expert >= EXPERTS:
         return
@@ -104,7 +100,6 @@ def _weighted_sum(
     TILE: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    pdl_wait()
     total = tl.load(out + row * out_row + columns, columns < WIDTH, 0.0).to(tl.float32)
     for rank in tl.static_range(CHOSEN):
         pair = row * CHOSEN + rank
