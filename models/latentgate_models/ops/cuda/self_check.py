@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from latentgate_models.contract import LoadError, first_line
-from latentgate_models.ops import Attention, ExpertMlps, SamplingRow, Span, StateSlots, Weight
+from latentgate_models.ops import Attention, ExpertMlps, Ops, SamplingRow, Span, StateSlots, Weight
 from latentgate_models.ops.cuda.backend import CudaOps
 from latentgate_models.ops.cuda.matmul.linear import linear
 from latentgate_models.ops.cuda.matmul.moe import group_pairs, grouped_matmul
@@ -117,7 +117,7 @@ def _random(*shape: int, seed: int = 0) -> Tensor:
 class _Inputs:
     """The same values for any back end."""
 
-    def __init__(self, ops: ReferenceOps, invariant: bool) -> None:
+    def __init__(self, ops: Ops, invariant: bool) -> None:
         self.ops, self.span = ops, partial(_span, ops.block_size, invariant)
 
     def floats(self, *shape: int, seed: int = 0) -> Tensor:
