@@ -208,7 +208,8 @@ def engine(bench: Bench, name: str) -> None:
     for weight in model.parameters():
         if weight.ndim == 2:
             weight.data.copy_(dequantize(round_weight(weight.data, precision)))
-    check(runs, model, 1.5 if precision == "fp8" else 0.2)  # FP8 activations alone give up to 0.8
+    # Simulated on narrower models of this depth, rounding activations to FP8 alone gave up to 0.8.
+    check(runs, model, 1.5 if precision == "fp8" else 0.2)
 
 
 def measure(bench: Bench, name: str, ours: Any, weights: tuple[float, int]) -> Any:
